@@ -1,0 +1,1 @@
+"""Cameras, scenes, rasterizer and trainer for Gaussian splatting with gradsurgery."""
