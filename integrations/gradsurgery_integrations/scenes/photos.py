@@ -1,0 +1,139 @@
+"""Decode, resize and undistort photos when they are asked for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from .image_files import open_image
+from .lens import Lens, Size, sampling_grid
+
+
+@dataclass(frozen=True, eq=False)
+class Photo:
+    rgb: torch.Tensor
+    """H x W x 3 float32 in 0..1, not multiplied by `alpha`."""
+    alpha: torch.Tensor | None = None
+    """H x W opacity; None where the photo is opaque."""
+    mask: torch.Tensor | None = None
+    """H x W, True for the pixels to use; None for all of them."""
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An image file, and whether its EXIF rotation applies."""
+
+    path: str
+    rotate: bool
+
+
+@dataclass(frozen=True)
+class PhotoSource:
+    image: Picture
+    mask: Picture | None
+    lens: Lens  # at the size of the result
+
+
+_Stored = tuple[torch.Tensor, torch.Tensor | None]  # H x W x (3 or 4) bytes, and the mask
+
+
+class PhotoStore:
+    """Keeps decoded photos, a byte per channel, until `cache_bytes` are used.
+
+    Nothing is evicted. Training sees every view before it repeats one, which would push each
+    photo out of a least-recently-used cache just before it is needed again.
+    """
+
+    def __init__(self, sources: Sequence[PhotoSource], cache_bytes: int) -> None:
+        self._sources = sources
+        self._free_bytes = cache_bytes
+        self._cache: dict[int, _Stored] = {}
+
+    def __getitem__(self, index: int) -> Photo:
+        pixels, mask = self._cache.get(index) or self._load(index)
+        return Photo(
+            rgb=pixels[..., :3].float().div_(255),
+            alpha=pixels[..., 3].float().div_(255) if pixels.shape[2] == 4 else None,
+            mask=None if mask is None else mask.clone(),
+        )
+
+    def _load(self, index: int) -> _Stored:
+        pixels, mask = stored = _decode(self._sources[index])
+        size = pixels.numel() + (0 if mask is None else mask.numel())
+        if size <= self._free_bytes:
+            self._free_bytes -= size
+            self._cache[index] = stored
+        return stored
+
+
+def _decode(source: PhotoSource) -> _Stored:
+    size = int(source.lens.width), int(source.lens.height)
+    pixels = torch.from_numpy(_read_pixels(source.image, size))
+    mask = torch.from_numpy(_read_mask(source.mask, size)) if source.mask else None
+    if source.lens.is_distorted:
+        pixels, mask = _undistort(pixels, mask, source.lens)
+    return pixels, None if mask is None or mask.all() else mask
+
+
+def _read_pixels(picture: Picture, size: Size) -> NDArray[np.uint8]:
+    with open_image(picture.path) as image:
+        box = None
+        if picture.rotate:
+            ImageOps.exif_transpose(image, in_place=True)
+        elif drafted := image.draft(None, (2 * size[0], 2 * size[1])):
+            box = drafted[1]  # a JPEG decodes several times faster at a reduced size
+        return np.array(_to_bytes(image).resize(size, Image.Resampling.BICUBIC, box))
+
+
+def _to_bytes(image: Image.Image) -> Image.Image:
+    """8-bit RGB, or RGBA if any pixel is transparent."""
+    if image.mode == "F":
+        raise ValueError("floating-point pixels have no fixed white; save it with 8 or 16 bits")
+    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to 255
+        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if "transparency" in image.info or image.mode.endswith(("A", "a")):
+        image = image.convert("RGBA")
+        if image.getchannel("A").getextrema()[0] != 255:
+            return image
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _read_mask(picture: Picture, size: Size) -> NDArray[np.bool_]:
+    with open_image(picture.path) as image:
+        if picture.rotate:
+            ImageOps.exif_transpose(image, in_place=True)
+        if image.mode in ("1", "L") or image.mode.startswith("I"):
+            values = np.asarray(image)
+        else:
+            color = _to_bytes(image)
+            values = np.asarray(
+                color.getchannel("A") if color.mode == "RGBA" else color.convert("L")
+            )
+    # Half of the maximum suits masks of 0 and 1 as well as JPEG masks with noise around black.
+    keep = Image.fromarray((values > values.max() // 2).astype(np.uint8) * np.uint8(255))
+    return np.array(keep.resize(size, Image.Resampling.BOX)) == 255
+
+
+def _undistort(pixels: torch.Tensor, mask: torch.Tensor | None, lens: Lens) -> _Stored:
+    grid = sampling_grid(lens)
+
+    def warp(planes: torch.Tensor) -> torch.Tensor:
+        warped = torch.nn.functional.grid_sample(
+            planes.permute(2, 0, 1)[None], grid[None], padding_mode="border", align_corners=False
+        )
+        return warped[0].permute(1, 2, 0)
+
+    values = pixels.float()
+    if values.shape[2] == 4:  # weigh by opacity, or transparent pixels' colour bleeds in
+        values[..., :3] *= values[..., 3:]
+        values = warp(values)
+        values[..., :3] /= values[..., 3:].clamp(min=1e-6)
+    else:
+        values = warp(values)
+    seen = (grid[..., 0].abs() <= 1) & (grid[..., 1].abs() <= 1)
+    if mask is not None:
+        seen &= warp(mask[..., None].float())[..., 0] > 0.999
+    return values.round_().to(torch.uint8).contiguous(), seen
