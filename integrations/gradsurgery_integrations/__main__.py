@@ -1,0 +1,6 @@
+import sys
+
+from gradsurgery_integrations.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

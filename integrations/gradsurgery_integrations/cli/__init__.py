@@ -1,0 +1,74 @@
+"""The `gradsurgery` command. Only the command that is asked for gets imported."""
+
+from __future__ import annotations
+
+import argparse
+import pkgutil
+import sys
+from collections.abc import Sequence
+from importlib import metadata, util
+
+COMMANDS = {
+    "demo": ("DemoCommand", "Build a small city, train one-view 3DGS and ours, and show both."),
+    "train": ("TrainCommand", "Train Gaussian splats on a scene."),
+    "cameras": ("CamerasCommand", "Find the near and far regimes of a capture."),
+    "compare": ("CompareCommand", "Train recipes over seeds and test the differences."),
+}
+_SPLAT_EXTRA = ("gsplat", "matplotlib", "numba", "PIL", "pycolmap", "rich", "scipy", "tyro")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return the exit status. Bad input is one line on stderr."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    name = _parser().parse_args(arguments[:1]).command
+    if missing := [module for module in _SPLAT_EXTRA if util.find_spec(module) is None]:
+        return _fail(
+            f"`gradsurgery {name}` needs the splat extra (missing: {', '.join(missing)}). "
+            'In the gradsurgery checkout, run: pip install ".[splat]"'
+        )
+    try:
+        _run(name, arguments[1:])
+    except (ValueError, OSError) as error:
+        return _fail(str(error))
+    except KeyboardInterrupt as interrupt:
+        print(f"Stopped: {interrupt}" if interrupt.args else "Stopped.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    # argparse rather than tyro, so that this much works without the extra.
+    parser = argparse.ArgumentParser(
+        prog="gradsurgery",
+        description="Gaussian splatting for captures that mix near and far cameras.",
+        epilog="Run `gradsurgery COMMAND --help` for a command's options.",
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("gradsurgery"))
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser
+
+
+def _run(name: str, arguments: list[str]) -> None:
+    import tyro
+
+    command = pkgutil.resolve_name(f"{__name__}.{name}:{COMMANDS[name][0]}")
+    default = command.defaults(arguments) if hasattr(command, "defaults") else tyro.MISSING_NONPROP
+    tyro.cli(
+        command,
+        prog=f"gradsurgery {name}",
+        args=arguments,
+        default=default,
+        config=(tyro.conf.OmitArgPrefixes,),
+    ).run()
+
+
+def printable(text: str) -> str:
+    """One line, with no control characters for a terminal to act on."""
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
+def _fail(message: str) -> int:
+    print(f"gradsurgery: error: {printable(message)}", file=sys.stderr)
+    return 1

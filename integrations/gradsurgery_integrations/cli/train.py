@@ -1,0 +1,78 @@
+"""`gradsurgery train`."""
+
+import argparse
+from dataclasses import dataclass, field
+from importlib import util
+from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
+
+from gradsurgery_integrations.cli.terminal import print_table, progress_bar
+from gradsurgery_integrations.report.tables import score_table
+from gradsurgery_integrations.training.recipes import RECIPES, Recipe, named_recipe
+from gradsurgery_integrations.training.settings import Budget, DataOptions, Settings
+
+
+@dataclass
+class TrainCommand:
+    """Train Gaussian splats. Writes splats.ply, metrics.json, report.html and test renders."""
+
+    scene: tyro.conf.Positional[Path]
+    """A COLMAP or transforms.json scene."""
+    out: Path
+    """Folder for the results."""
+    recipe: Annotated[str, tyro.conf.arg(metavar="{" + ",".join(RECIPES) + "}")] = "default"
+    """The set of defaults that the method options override."""
+    seed: int = 0
+    """Seed of the order of views and of densification."""
+    resume: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Continue from the checkpoint in OUT, if there is one. Give the same flags as before."""
+    overwrite: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Replace the results in OUT."""
+    evaluations: int = 8
+    """How many times to score the held-out views during the run."""
+    tensorboard: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Log each evaluation to OUT/tensorboard."""
+    method: Recipe = RECIPES["default"]
+    budget: Budget = field(default_factory=Budget)
+    data: DataOptions = field(default_factory=DataOptions)
+
+    @classmethod
+    def defaults(cls, arguments: list[str]) -> "TrainCommand":
+        """Read --recipe first, because it sets the defaults of other flags."""
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument("--recipe", nargs="?", default="default", const="default")
+        name = parser.parse_known_args(arguments)[0].recipe
+        required: Any = tyro.MISSING
+        return cls(required, required, recipe=name, method=named_recipe(name))
+
+    def run(self) -> None:
+        if self.resume and self.overwrite:
+            raise ValueError("--resume and --overwrite contradict each other: pass one of them")
+        if self.tensorboard and util.find_spec("tensorboard") is None:
+            raise ValueError("--tensorboard needs TensorBoard: run `pip install tensorboard`")
+        from gradsurgery_integrations.training import job
+        from gradsurgery_integrations.training.capture import Capture
+        from gradsurgery_integrations.training.run import Run
+
+        existing: job.Existing = (
+            "resume" if self.resume else "overwrite" if self.overwrite else "refuse"
+        )
+        if not job.check_folder(self.out, existing) and self.resume:
+            print(f"No checkpoint in {self.out} yet: starting from the beginning.")
+        settings = Settings(self.method, self.budget, self.seed)
+        capture = Capture(self.scene, self.data)
+        run = Run(capture, settings, evaluations=self.evaluations, diagnose=True)
+        print(
+            f"Training on {len(capture.train)} views on {capture.device}, "
+            f"with at most {run.identity['max_gaussians']:,} Gaussians.",
+            flush=True,
+        )
+        with progress_bar(self.recipe, self.budget.renders, "renders") as on_step:
+            metrics = job.train_to_folder(
+                run, self.out, existing=existing, tensorboard=self.tensorboard, on_step=on_step
+            )
+        print_table(score_table(metrics))
+        print(f"{metrics['gaussians']:,} Gaussians, {metrics['seconds']:.1f} s of training.")
+        print(f"Splats: {self.out / job.PLY}\nReport: {self.out / job.REPORT}")

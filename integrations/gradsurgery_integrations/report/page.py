@@ -1,0 +1,41 @@
+"""Templates to files. Text is escaped and pictures are embedded, so a page is one inert file."""
+
+from __future__ import annotations
+
+import base64
+import io
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.figure import Figure
+from PIL.Image import Image
+
+from gradsurgery_integrations.training.storage import write_text
+
+_LONGEST_SIDE = 1200
+
+
+def write_page(template: str, path: Path, **content: Any) -> None:
+    environment = Environment(
+        loader=PackageLoader("gradsurgery_integrations.report", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["embed"] = _embed
+    write_text(path, environment.get_template(template).render(**content))
+
+
+def _embed(picture: Figure | Image) -> str:
+    buffer = io.BytesIO()
+    if isinstance(picture, Figure):
+        kind = "png"
+        picture.savefig(buffer, format=kind, dpi=130)
+    else:
+        kind = "jpeg"
+        smaller = picture.copy()
+        smaller.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+        smaller.save(buffer, format=kind, quality=95, subsampling=0)
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"

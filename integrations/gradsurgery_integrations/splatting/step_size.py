@@ -1,0 +1,52 @@
+"""Opt-in changes to Adam's step size. Nothing else in the library touches a learning rate."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+
+from torch.optim import Optimizer
+
+
+def scale_to_batch(
+    optimizers: Optimizer | Mapping[str, Optimizer] | Iterable[Optimizer],
+    views: float,
+    *,
+    lr: bool = True,
+    eps: bool = True,
+    betas: bool = True,
+) -> None:
+    """Rescale Adam, in place, from one view per step to `views`: lr·√B, eps/√B and β^B.
+
+    The moments then average over as many renders as before (Grendel-GS, arXiv 2406.18533).
+    Call it once, before building schedulers. A trainer that sets `lr` on every step must
+    multiply that by √B itself.
+    """
+    if not 1 <= views < math.inf:
+        raise ValueError(f"views must be at least 1, got {views}")
+    if isinstance(optimizers, Optimizer):
+        optimizers = [optimizers]
+    elif isinstance(optimizers, Mapping):
+        optimizers = optimizers.values()
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    if not all("betas" in group and "eps" in group for group in groups):
+        raise ValueError("batch scaling is for Adam-like optimizers, which have betas and eps")
+    for group in groups:
+        if lr:
+            for key in group.keys() & {"lr", "initial_lr"}:
+                group[key] = group[key] * math.sqrt(views)
+        if eps:
+            group["eps"] = group["eps"] / math.sqrt(views)
+        if betas:
+            group["betas"] = tuple(beta**views for beta in group["betas"])
+
+
+def late_decay(progress: float, final: float = 0.1, start: float = 0.6) -> float:
+    """A factor for every learning rate: 1 until `start` of the run, then down to `final`.
+
+    Large steps fit a scene quickly but leave noise, which the decay removes. For a scheduler:
+    `LambdaLR(optimizer, lambda step: late_decay(step / steps))`.
+    """
+    if not (0 < final <= 1 and 0 <= start < 1):
+        raise ValueError(f"expected 0 < final <= 1 and 0 <= start < 1, got {final} and {start}")
+    return math.pow(final, min(max((progress - start) / (1 - start), 0.0), 1.0))

@@ -1,0 +1,22 @@
+"""The splatting methods that the one training loop can train, by name."""
+
+from __future__ import annotations
+
+import pkgutil
+from typing import TYPE_CHECKING
+
+from gradsurgery_integrations.training.recipes import require
+
+if TYPE_CHECKING:
+    from gradsurgery_integrations.training.backbones.protocol import Backbone, Setup
+
+# Named rather than imported, so that listing them imports neither torch nor gsplat.
+BACKBONES = {
+    "vanilla": f"{__name__}.vanilla:Vanilla",
+}
+
+
+def build_backbone(name: str, setup: Setup) -> Backbone:
+    require("backbone", name, name in BACKBONES, "one of " + ", ".join(BACKBONES))
+    backbone: Backbone = pkgutil.resolve_name(BACKBONES[name])(setup)
+    return backbone

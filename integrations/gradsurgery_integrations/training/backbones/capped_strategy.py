@@ -1,0 +1,43 @@
+"""gsplat's DefaultStrategy under a cap on Gaussians."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from gsplat import DefaultStrategy
+from torch import Tensor
+
+from gradsurgery_integrations.training.backbones.parts import strongest
+
+
+@dataclass
+class CappedStrategy(DefaultStrategy):  # type: ignore[misc]
+    """When more Gaussians qualify than there is room for, the largest gradients grow."""
+
+    max_gaussians: int = 1_000_000
+
+    def view_statistics(self, info: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        """What one view adds to each Gaussian's sum of gradient norms, and to its divisor."""
+        gradient, radii = info["means2d"].grad[0], info["radii"][0]
+        norms = torch.hypot(
+            gradient[:, 0] * (info["width"] / 2), gradient[:, 1] * (info["height"] / 2)
+        )
+        return norms, torch.minimum(radii[:, 0], radii[:, 1]) > 0
+
+    def _update_state(
+        self, params: Any, state: dict[str, Any], info: dict[str, Any], packed: bool = False
+    ) -> None:
+        # gsplat's own gathers the visible rows, which makes the host wait for the GPU.
+        norms, weights = self.view_statistics(info)
+        if state["grad2d"] is None:
+            state["grad2d"], state["count"] = torch.zeros_like(norms), torch.zeros_like(norms)
+        state["grad2d"] += norms
+        state["count"] += weights
+
+    def _grow_gs(self, params: Any, optimizers: Any, state: dict[str, Any], step: int) -> Any:
+        # Cloning and splitting both add one Gaussian.
+        room = self.max_gaussians - len(params["means"])
+        state["grad2d"] *= strongest(state["grad2d"] / state["count"].clamp_min(1), room)
+        return super()._grow_gs(params, optimizers, state, step)

@@ -1,0 +1,114 @@
+"""3D Gaussian Splatting (Kerbl et al., 2023) with its published settings."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from torch.nn.functional import pad
+
+from gradsurgery_integrations.splatting import multi_view
+from gradsurgery_integrations.training.backbones import parts
+from gradsurgery_integrations.training.backbones.capped_strategy import CappedStrategy
+from gradsurgery_integrations.training.backbones.protocol import Rendering, Setup
+from gradsurgery_integrations.training.camera import Camera
+
+
+class Vanilla:
+    strategy_class: type[CappedStrategy] = CappedStrategy
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        points, schedule = setup.points, setup.schedule
+        initial = {
+            "means": points.clone(),
+            "scales": parts.neighbour_distances(points).log()[:, None].repeat(1, 3),
+            "quats": points.new_tensor([1, 0, 0, 0]).repeat(len(points), 1),
+            "opacities": points.new_full((len(points),), 0.1).logit(),
+            "sh0": parts.color_to_sh0(setup.colors),
+            # Widened as each degree comes into use, so that nothing is spent on it before.
+            "shN": points.new_zeros(len(points), 0, 3),
+        }
+        self.params = {name: Parameter(value) for name, value in initial.items()}
+        self.optimizers = {name: parts.adam([value]) for name, value in self.params.items()}
+        self.strategy = multi_view(
+            self.strategy_class(
+                refine_start_iter=schedule.refine_start,
+                refine_stop_iter=schedule.refine_stop,
+                refine_every=schedule.refine_every,
+                reset_every=schedule.reset_every,
+                max_gaussians=setup.max_gaussians,
+            )
+        )
+        self.statistics: dict[str, Any] = self.strategy.initialize_state()
+
+    @property
+    def gaussians(self) -> int:
+        return len(self.params["means"])
+
+    @property
+    def sh_degree(self) -> int:
+        return math.isqrt(self.params["shN"].shape[1] + 1) - 1
+
+    def learning_rates(self, progress: float) -> dict[str, float]:
+        return {
+            "means": 1.6e-4 * 0.01**progress,
+            "scales": 5e-3,
+            "quats": 1e-3,
+            "opacities": 5e-2,
+            "sh0": 2.5e-3,
+            "shN": 2.5e-3 / 20,
+        }
+
+    def render(self, camera: Camera) -> Rendering:
+        params = self.params
+        return parts.rasterize(
+            camera,
+            params["means"],
+            params["quats"],
+            params["scales"].exp(),
+            params["opacities"].sigmoid(),
+            torch.cat([params["sh0"], params["shN"]], dim=1) if self.sh_degree else params["sh0"],
+            antialiased=self.setup.recipe.antialiased,
+            sh_degree=self.sh_degree,
+        )
+
+    def watch(self, rendering: Rendering, step: int) -> None:
+        if step < self.strategy.refine_stop_iter:
+            self.strategy.step_pre_backward(
+                self.params, self.optimizers, self.statistics, step, rendering.info
+            )
+
+    def after_step(self, step: int) -> None:
+        if step < self.strategy.refine_stop_iter:
+            self.strategy.step_post_backward(self.params, self.optimizers, self.statistics, step)
+        degree = min(self.setup.schedule.sh_degree(step + 1), self.setup.recipe.sh_degree)
+        if degree > self.sh_degree:
+            self._widen_harmonics(degree)
+
+    def _widen_harmonics(self, degree: int) -> None:
+        wider = _padded(self.params["shN"].detach(), degree)
+        parts.replace_parameters(self.params, self.optimizers, {"shN": wider})
+        for moments in self.optimizers["shN"].state.values():
+            for key in moments.keys() - {"step"}:
+                moments[key] = _padded(moments[key], degree)
+
+    def export(self) -> dict[str, Tensor]:
+        return {name: value.detach() for name, value in self.params.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"params": self.export(), "statistics": self.statistics}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        parts.replace_parameters(self.params, self.optimizers, state["params"])
+        self.statistics = {
+            name: value.to(self.setup.points.device) if isinstance(value, Tensor) else value
+            for name, value in state["statistics"].items()
+        }
+
+
+def _padded(harmonics: Tensor, degree: int) -> Tensor:
+    return pad(harmonics, (0, 0, 0, (degree + 1) ** 2 - 1 - harmonics.shape[1]))

@@ -1,0 +1,100 @@
+"""A scene made ready for training: loaded once, then shared by any number of runs."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradsurgery_integrations.cameras import Regimes
+from gradsurgery_integrations.scene_regimes import split_scene
+from gradsurgery_integrations.scenes import load_scene
+from gradsurgery_integrations.training.camera import Camera, Frame
+from gradsurgery_integrations.training.photos import DevicePhotos
+from gradsurgery_integrations.training.recipes import require
+from gradsurgery_integrations.training.settings import DataOptions
+
+_VALIDATION_EVERY = 8
+
+
+class Capture:
+    """Cameras and photos on the device, the views to train on and the views to score."""
+
+    def __init__(self, path: Path, options: DataOptions) -> None:
+        require("cache_gb", options.cache_gb, options.cache_gb >= 0, "at least 0")
+        self.path, self.options = path, options
+        self.device = choose_device(options.device)
+        self.scene = load_scene(path, downscale=options.downscale)
+        self._splits: dict[str, Regimes] = {}
+        self.train = [int(index) for index in self.scene.train_indices]
+        self.scored = [int(index) for index in self.scene.test_indices]
+        self._require_views()
+        self.regimes = self.split(options.score_grouping)
+        if options.validation:
+            self._hold_out_validation()
+            self._require_views()
+        self.frame = Frame.around(
+            self.scene.poses[self.train, :3, 3], self.scene.points.astype(np.float64)
+        )
+        self.cameras = [Camera.of(view, self.frame, self.device) for view in self.scene.views]
+        self.photos = DevicePhotos(self.scene, self.device, options.cache_gb * 1e9)
+
+    @property
+    def background(self) -> float:
+        return float(self.options.background == "white")
+
+    def split(self, grouping: str) -> Regimes:
+        if grouping not in self._splits:
+            self._splits[grouping] = split_scene(self.scene, grouping)
+        return self._splits[grouping]
+
+    def by_regime(self, indices: list[int]) -> dict[str, list[int]]:
+        """Sort views into the regimes that metrics use, nearest first, leaving out empty ones."""
+        groups = {
+            name: [index for index in indices if self.regimes.labels[index] == label]
+            for label, name in enumerate(self.regimes.names)
+        }
+        return {name: views for name, views in groups.items() if views}
+
+    def identity(self) -> dict[str, Any]:
+        """What must stay the same for results to be continued or compared. Moving it is fine."""
+        digest = hashlib.sha256(self.scene.points.tobytes())
+        digest.update(self.scene.poses.astype(np.float32).tobytes())
+        digest.update(repr([(view.name, bool(view.is_test)) for view in self.scene.views]).encode())
+        options = asdict(self.options)
+        del options["device"], options["cache_gb"]
+        return {"scene": digest.hexdigest()[:12], **options}
+
+    def _hold_out_validation(self) -> None:
+        held_out: list[int] = []
+        for views in self.by_regime(self.train).values():
+            if len(views) > 1:
+                views.sort(key=lambda index: self.scene.views[index].name)
+                # Start mid-way, away from the test views, which start at the first name.
+                held_out += views[min(len(views), _VALIDATION_EVERY) // 2 :: _VALIDATION_EVERY]
+        self.scored = sorted(held_out)
+        self.train = sorted(set(self.train) - set(held_out))
+
+    def _require_views(self) -> None:
+        if len(self.train) < 2 or not self.scored:
+            raise ValueError(
+                f"{self.path} has too few cameras: {len(self.train)} to train on and "
+                f"{len(self.scored)} to score, where at least 2 and 1 are needed"
+            )
+
+
+def choose_device(name: str) -> torch.device:
+    known = re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", name)
+    require("device", name, known is not None, "auto, cpu, cuda or cuda:N")
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        found = torch.cuda.device_count()
+        raise ValueError(f"device {name} is not available: torch finds {found} CUDA devices")
+    return device

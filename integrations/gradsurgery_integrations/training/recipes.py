@@ -1,0 +1,85 @@
+"""Recipes: named sets of the choices that a comparison varies."""
+
+import ast
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How views are drawn, reconciled and stepped on. Flags override the named recipe."""
+
+    views_per_step: int = 1
+    """Views rendered for each optimizer step."""
+    pairing: str = "random"
+    """How a step's views are drawn: balanced (across regimes), random, or active (by loss)."""
+    grouping: str = "auto"
+    """How cameras are split into regimes, as for `gradsurgery cameras`."""
+    ratio: tuple[float, ...] = ()
+    """Each regime's weight under balanced pairing, nearest first. Empty is equal weights."""
+    rule: str = "sum"
+    """How the views' gradients are reconciled: sum, symmetric, mgda, cagrad, ..."""
+    scope: str | None = None
+    """Where conflict is judged: global, tensor or row. None is the rule's own default."""
+    rule_options: tuple[str, ...] = ()
+    """Options of the rule, each as NAME=VALUE."""
+    lr_scale: float = 1.0
+    """Factor on every learning rate of the backbone."""
+    late_decay: float = 1.0
+    """Factor that all learning rates decay to over the end of the run. 1 is no decay."""
+    batch_betas: bool = False
+    """Raise Adam's betas to the power of the views per step."""
+    antialiased: bool = False
+    """Compensate opacity for the screen-space blur, as Mip-Splatting does."""
+    sh_degree: int = 3
+    """Highest degree of spherical harmonics, 0 to 3."""
+
+    def check(self) -> None:
+        """Refuse values out of range. The rule and the sampler check their own names."""
+        require("views_per_step", self.views_per_step, self.views_per_step >= 1, "at least 1")
+        require("lr_scale", self.lr_scale, 0 < self.lr_scale < math.inf, "positive")
+        require("late_decay", self.late_decay, 0 < self.late_decay <= 1, "in (0, 1]")
+        require("sh_degree", self.sh_degree, 0 <= self.sh_degree <= 3, "0, 1, 2 or 3")
+
+    def rule_arguments(self) -> dict[str, Any]:
+        return dict(map(parse_assignment, self.rule_options))
+
+
+_CROSSGRAD = Recipe(views_per_step=2, pairing="balanced", grouping="median", rule="symmetric")
+
+RECIPES = {
+    "default": replace(
+        _CROSSGRAD,
+        grouping="auto",
+        rule="sum",
+        lr_scale=4.0,
+        late_decay=0.1,
+        batch_betas=True,
+        antialiased=True,
+    ),
+    "vanilla": Recipe(),
+    "two_view": Recipe(views_per_step=2),
+    "crossgrad": _CROSSGRAD,
+}
+
+
+def named_recipe(name: str) -> Recipe:
+    require("recipe", name, name in RECIPES, "one of " + ", ".join(RECIPES))
+    return RECIPES[name]
+
+
+def require(name: str, value: object, holds: bool, expected: str) -> None:
+    if not holds:
+        raise ValueError(f"{name} must be {expected}, got {value!r}")
+
+
+def parse_assignment(text: str) -> tuple[str, Any]:
+    """Read NAME=VALUE, where VALUE is a Python literal, true, false, none or a bare word."""
+    name, equals, value = (part.strip() for part in text.partition("="))
+    require("an option", text, bool(name and equals), "written as NAME=VALUE")
+    literal = value.capitalize() if value.lower() in ("true", "false", "none") else value
+    try:
+        return name.replace("-", "_"), ast.literal_eval(literal)
+    except (ValueError, SyntaxError):
+        return name.replace("-", "_"), value

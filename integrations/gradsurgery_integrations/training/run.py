@@ -1,0 +1,86 @@
+"""A trainer taken through its budget, with evaluations along the way. Writes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from gradsurgery_integrations.training import probes
+from gradsurgery_integrations.training.capture import Capture
+from gradsurgery_integrations.training.evaluation import Metrics, evaluate
+from gradsurgery_integrations.training.recipes import require
+from gradsurgery_integrations.training.settings import Settings
+from gradsurgery_integrations.training.trainer import Trainer
+
+METRICS_VERSION = 1
+
+
+class Run:
+    """Neither `evaluations` nor `diagnose` changes the result or counts in its seconds."""
+
+    def __init__(
+        self, capture: Capture, settings: Settings, *, evaluations: int = 1, diagnose: bool = False
+    ) -> None:
+        require("evaluations", evaluations, evaluations >= 1, "at least 1")
+        self.trainer = Trainer(capture, settings)
+        self.identity = identify(capture, settings)
+        self.history: list[Metrics] = []
+        self._evaluations, self._diagnose = evaluations, diagnose
+
+    def warm_up(self) -> None:
+        """Load the photos and compile the kernels, off the clock."""
+        capture = self.trainer.capture
+        capture.photos.preload(capture.train + capture.scored)
+        probes.conflict_rates(self.trainer, pairs=1)
+
+    def advance(self, pause: Callable[[], bool] = lambda: False) -> None:
+        """Train up to the next evaluation and make it, unless `pause` stops training first."""
+        trainer, budget = self.trainer, self.trainer.settings.budget.renders
+        done = trainer.renders * self._evaluations // budget
+        due = -(-(done + 1) * budget // self._evaluations)
+        trainer.train_until(due, pause)
+        if trainer.renders >= due:
+            point = evaluate(trainer)
+            if self._diagnose:
+                point["conflict_rate"] = probes.conflict_rates(trainer)
+            if self.history:
+                del self.history[-1]["views"]
+            self.history.append(point)
+
+    def finish(self, on_step: Callable[[int], object] = lambda renders: None) -> Metrics:
+        """Train to the end of the budget and return the metrics."""
+
+        def report() -> bool:
+            on_step(self.trainer.renders)
+            return False
+
+        self.warm_up()
+        while not self.trainer.finished:
+            self.advance(report)
+        return self.metrics()
+
+    def metrics(self) -> Metrics:
+        """The contents of metrics.json, once the run has finished."""
+        history = [{k: v for k, v in point.items() if k != "views"} for point in self.history]
+        metrics = {
+            "version": METRICS_VERSION,
+            **self.history[-1],
+            "settings": self.identity,
+            "device": self.trainer.capture.device.type,
+            "history": history,
+        }
+        if self._diagnose:
+            metrics["variance"] = probes.variance_split(self.trainer)
+        return metrics
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"history": self.history, "trainer": self.trainer.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.trainer.load_state_dict(state["trainer"])
+        self.history = state["history"]
+
+
+def identify(capture: Capture, settings: Settings) -> dict[str, Any]:
+    """Everything that decides a run's result, by name."""
+    return capture.identity() | settings.flat(capture.device.type)

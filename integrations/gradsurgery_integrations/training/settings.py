@@ -1,0 +1,78 @@
+"""Everything that decides a run's result."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from gradsurgery_integrations.training.recipes import RECIPES, Recipe, require
+
+DEFAULT_CAPS = {"cpu": 30_000, "cuda": 3_000_000}
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """How the scene is read and scored."""
+
+    downscale: int = 1
+    """Shrink the images by this factor."""
+    validation: bool = False
+    """For tuning: hold out every 8th training view and score on those, not on the test views."""
+    score_grouping: str = "auto"
+    """The regimes that metrics are reported by, whatever the recipe's grouping."""
+    background: Literal["black", "white"] = "black"
+    """What shows where neither the splats nor an RGBA photo cover a pixel."""
+    device: str = "auto"
+    """cpu, cuda or cuda:N. auto takes a GPU if there is one."""
+    cache_gb: float = 4.0
+    """Most memory to spend on keeping photos on the device."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The model and what it may spend."""
+
+    backbone: str = "vanilla"
+    """The splatting method that is trained."""
+    renders: int = 30_000
+    """Training views to render in all. Schedules scale with it."""
+    max_gaussians: int | None = None
+    """Cap on the number of Gaussians. None is 30,000 on a CPU and 3,000,000 on a GPU."""
+
+    def cap(self, device_type: str) -> int:
+        return DEFAULT_CAPS[device_type] if self.max_gaussians is None else self.max_gaussians
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One run on a loaded capture."""
+
+    recipe: Recipe = RECIPES["default"]
+    budget: Budget = Budget()
+    seed: int = 0
+
+    def check(self) -> None:
+        self.recipe.check()
+        renders, cap = self.budget.renders, self.budget.max_gaussians
+        require("renders", renders, renders >= 1, "at least 1")
+        require("max_gaussians", cap, cap is None or cap >= 16, "at least 16")
+        require("seed", self.seed, 0 <= self.seed < 2**32, "from 0 to 2**32 - 1")
+
+    def flat(self, device_type: str) -> dict[str, Any]:
+        """The settings by flag name, in JSON's types."""
+        return {
+            **asdict(self.recipe),
+            "ratio": [float(weight) for weight in self.recipe.ratio],
+            "rule_options": sorted(self.recipe.rule_options),
+            **asdict(self.budget),
+            "max_gaussians": self.budget.cap(device_type),
+            "seed": self.seed,
+        }
+
+
+def differences(saved: Mapping[str, Any], given: Mapping[str, Any]) -> str:
+    """Name each setting that differs. Empty when none does."""
+    return "; ".join(
+        f"{name} was {saved.get(name)!r}, now {given.get(name)!r}"
+        for name in {**saved, **given}
+        if saved.get(name) != given.get(name)
+    )

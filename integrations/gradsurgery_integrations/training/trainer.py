@@ -1,0 +1,124 @@
+"""The training loop: one for every recipe, backbone and device."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsurgery import ReconciledOptimizer
+from gradsurgery_integrations.cameras import AltitudeBalancedSampler
+from gradsurgery_integrations.losses import photometric_loss
+from gradsurgery_integrations.splatting import late_decay, scale_to_batch
+from gradsurgery_integrations.training.backbones import build_backbone
+from gradsurgery_integrations.training.backbones.protocol import Rendering, Setup
+from gradsurgery_integrations.training.capture import Capture
+from gradsurgery_integrations.training.initial_points import initial_points
+from gradsurgery_integrations.training.photos import over
+from gradsurgery_integrations.training.randomness import Randomness
+from gradsurgery_integrations.training.schedule import Schedule
+from gradsurgery_integrations.training.settings import Settings
+
+
+class Trainer:
+    """Building one checks every setting and writes nothing."""
+
+    def __init__(self, capture: Capture, settings: Settings) -> None:
+        settings.check()
+        self.capture, self.settings = capture, settings
+        self.steps, self.renders, self.seconds = 0, 0, 0.0
+        recipe = settings.recipe
+        self.schedule = Schedule(settings.budget.renders, recipe.views_per_step)
+        self.sampler = AltitudeBalancedSampler(
+            labels=capture.split(recipe.grouping).subset(capture.train),
+            seed=settings.seed,
+            pairing=recipe.pairing,
+            views_per_step=recipe.views_per_step,
+            ratio=recipe.ratio or None,
+            world_size=1,
+        )
+        self.randomness = Randomness(settings.seed, capture.device)
+        with self.randomness.active():
+            self.backbone = build_backbone(settings.budget.backbone, self._setup())
+        if recipe.batch_betas:
+            scale_to_batch(self.backbone.optimizers, recipe.views_per_step, lr=False)
+        self.optimizer = ReconciledOptimizer(
+            self.backbone.optimizers, recipe.rule, recipe.scope, **recipe.rule_arguments()
+        )
+
+    def _setup(self) -> Setup:
+        capture = self.capture
+        cap = self.settings.budget.cap(capture.device.type)
+        positions = torch.stack([capture.cameras[index].position for index in capture.train])
+        points, colors = initial_points(capture, cap)
+        return Setup(points, colors, positions, self.settings.recipe, self.schedule, cap)
+
+    @property
+    def finished(self) -> bool:
+        return self.renders >= self.settings.budget.renders
+
+    def train_until(self, renders: int, pause: Callable[[], bool] = lambda: False) -> None:
+        """Step until `renders` views are rendered in all, or until `pause` says so after a step."""
+        started = self._clock()
+        with self.randomness.active():
+            while self.renders < renders and not self.finished:
+                self._step()
+                if pause():
+                    break
+        self.seconds += self._clock() - started
+
+    def _step(self) -> None:
+        self._set_learning_rates()
+        left = self.settings.budget.renders - self.renders
+        views = dict(list(next(self.sampler).items())[:left])
+        for _, view in self.optimizer.grouped(views):
+            rendering, loss = self.view_loss(self.capture.train[view])
+            self.backbone.watch(rendering, self.steps)
+            loss.backward()
+            self.optimizer.record_loss(loss.detach())
+            self.sampler.record_loss(view, loss)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.backbone.after_step(self.steps)
+        self.steps += 1
+        self.renders += len(views)
+
+    def view_loss(self, index: int) -> tuple[Rendering, Tensor]:
+        photo = self.capture.photos[index]
+        rendering = self.backbone.render(self.capture.cameras[index])
+        background: Tensor | float = self.capture.background
+        if photo.alpha is not None:  # against a fixed colour, splats of that colour would pass
+            background = torch.rand(3, device=self.capture.device)
+        loss = photometric_loss(rendering.over(background), over(photo, background), photo.mask)
+        return rendering, loss if rendering.penalty is None else loss + rendering.penalty
+
+    def _set_learning_rates(self) -> None:
+        recipe, progress = self.settings.recipe, self.steps / self.schedule.steps
+        factor = recipe.lr_scale * late_decay(progress, recipe.late_decay)
+        for name, rate in self.backbone.learning_rates(progress).items():
+            for group in self.backbone.optimizers[name].param_groups:
+                group["lr"] = rate * factor
+
+    def _clock(self) -> float:
+        if self.capture.device.type == "cuda":
+            torch.cuda.synchronize(self.capture.device)
+        return time.perf_counter()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "progress": (self.steps, self.renders, self.seconds),
+            "backbone": self.backbone.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "sampler": self.sampler.state_dict(),
+            "randomness": dict(self.randomness.states),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps, self.renders, self.seconds = state["progress"]
+        self.backbone.load_state_dict(state["backbone"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.sampler.load_state_dict(state["sampler"])
+        self.randomness.states.update(state["randomness"])
