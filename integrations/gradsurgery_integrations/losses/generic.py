@@ -1,0 +1,44 @@
+"""The L1 and SSIM sums and their gradient in torch operations, for CUDA and for float64."""
+
+import functools
+
+import torch
+from torch import Tensor
+from torch.nn.functional import conv2d
+
+from .formula import RADIUS, WINDOW, ssim_and_slopes
+
+
+def blended_sum(
+    x: Tensor, y: Tensor, mask: Tensor | None, l1: float, ssim: float, with_gradient: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Σ l1·|x - y| + ssim·(1 - SSIM) over the values in use, and its gradient by x."""
+    x, y = x.permute(2, 0, 1).contiguous(), y.permute(2, 0, 1).contiguous()
+    similarity, *slopes = ssim_and_slopes(
+        *_blur(torch.stack([x, y, (x * x).addcmul_(y, y), x * y]))
+    )
+    difference = x - y
+    dissimilarity = 1 - similarity if mask is None else (1 - similarity) * mask
+    value = torch.add(ssim * dissimilarity.sum(), torch.linalg.vector_norm(difference, 1), alpha=l1)
+    if not with_gradient:
+        return value, None
+    stacked = torch.stack(slopes)
+    by_mean, by_squares, by_product = _blur(stacked if mask is None else stacked.mul_(mask))
+    gradient = by_mean.addcmul_(x, by_squares).addcmul_(y, by_product).mul_(-2 * ssim)
+    return value, gradient.add_(difference.sign_(), alpha=l1).permute(1, 2, 0)
+
+
+def _blur(maps: Tensor) -> Tensor:
+    channels = 3 * len(maps)
+    taps = _taps(channels, maps.dtype, maps.device)
+    planes = maps.view(1, channels, *maps.shape[2:])
+    with torch.autocast(maps.device.type, enabled=False):
+        planes = conv2d(planes, taps.view(channels, 1, 1, -1), padding=(0, RADIUS), groups=channels)
+        planes = conv2d(planes, taps.view(channels, 1, -1, 1), padding=(RADIUS, 0), groups=channels)
+    return planes.view_as(maps)
+
+
+@functools.cache
+def _taps(channels: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Kept on the device, since a copy from the host would wait for it."""
+    return torch.tensor(WINDOW, dtype=dtype, device=device).repeat(channels)

@@ -1,0 +1,117 @@
+"""`gsplat.rasterization` for CPU and CUDA tensors."""
+
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import checks
+from .binning import bin_by_tile
+from .composite_op import Composite, Frame
+from .layout import CONIC, DEPTH, OPACITY, RECORD
+from .project_op import Project, Settings
+from .simd.kernels import Array, as_array
+
+
+def rasterization(
+    means: Tensor,
+    quats: Tensor,
+    scales: Tensor,
+    opacities: Tensor,
+    colors: Tensor | tuple[Tensor, Tensor],
+    viewmats: Tensor,
+    Ks: Tensor,
+    width: int,
+    height: int,
+    near_plane: float = 0.01,
+    far_plane: float = 1e10,
+    radius_clip: float = 0.0,
+    eps2d: float = 0.3,
+    sh_degree: int | None = None,
+    packed: bool = True,
+    tile_size: int = 16,
+    backgrounds: Tensor | None = None,
+    render_mode: str = "RGB",
+    sparse_grad: bool = False,
+    absgrad: bool = False,
+    rasterize_mode: str = "classic",
+    **options: Any,
+) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """Render N Gaussians from C cameras, differentiably.
+
+    The arguments are those of `gsplat.rasterization`, which CUDA tensors are passed to. On the CPU
+    an argument that is not supported raises a ValueError that names it. Beyond gsplat, `colors` may
+    be the pair `(sh0, shN)` that trainers keep, which saves concatenating it.
+
+    Returns colours [C, height, width, 3], alphas [C, height, width, 1] and gsplat's `info`.
+    """
+    if rasterize_mode not in ("classic", "antialiased"):
+        raise ValueError(
+            f"rasterize_mode must be 'classic' or 'antialiased', got {rasterize_mode!r}"
+        )
+    options.update(tile_size=tile_size, render_mode=render_mode, sparse_grad=sparse_grad)
+    if means.is_cuda:
+        joined = torch.cat(colors, 1) if isinstance(colors, tuple) else colors
+        return _with_gsplat(
+            means, quats, scales, opacities, joined, viewmats, Ks, width, height,
+            near_plane, far_plane, radius_clip, eps2d, sh_degree, packed,
+            backgrounds=backgrounds, absgrad=absgrad, rasterize_mode=rasterize_mode, **options,
+        )  # fmt: skip
+
+    colors, higher = colors if isinstance(colors, tuple) else (colors, None)
+    width, height = operator.index(width), operator.index(height)
+    checks.refuse_unsupported(options)
+    checks.check_gaussians(means, quats, scales, opacities)
+    checks.check_cameras(viewmats, Ks, width, height)
+    checks.check_colors(colors, higher, sh_degree, len(viewmats), len(means))
+    if backgrounds is None:
+        backgrounds = means.new_zeros(len(viewmats), 3)
+    checks.check_tensor("backgrounds", backgrounds, len(viewmats), 3)
+
+    settings = Settings(
+        as_array(viewmats).copy(), as_array(Ks).copy(), width, height,
+        float(near_plane), float(far_plane), float(radius_clip), float(eps2d),
+        rasterize_mode == "antialiased", None if sh_degree is None else int(sh_degree), packed,
+    )  # fmt: skip
+    projected = Project.apply(settings, means, quats, scales, opacities, colors, higher)
+    means2d, records, radii, packed_rows, boxes, depths = projected
+    frames = [_frame(*view, width, height) for view in zip(boxes, depths, strict=True)]
+    images, alphas = Composite.apply(
+        means2d, records, backgrounds, frames, packed_rows, width, height, absgrad
+    )
+    info = _per_gaussian_info(records, packed_rows)
+    info.update(means2d=means2d, radii=torch.from_numpy(radii), width=width, height=height)
+    info.update(n_batches=1, n_cameras=len(viewmats), n_gaussians=len(means), frames=frames)
+    return images, alphas, info
+
+
+def _frame(boxes: Array, depths: Array, width: int, height: int) -> Frame:
+    lists = bin_by_tile(boxes, depths, width, height)
+    return Frame(boxes, lists, np.zeros(len(lists.rows), np.int32))
+
+
+def _per_gaussian_info(records: Tensor, packed_rows: Array | None) -> dict[str, Any]:
+    info: dict[str, Any] = dict.fromkeys(("batch_ids", "camera_ids", "gaussian_ids"))
+    if packed_rows is not None:
+        cameras = packed_rows // max(records.shape[1], 1)
+        ids = np.zeros_like(cameras), cameras, packed_rows - cameras * records.shape[1]
+        info = dict(zip(info, map(torch.from_numpy, ids), strict=True))
+        records = records.view(-1, RECORD).index_select(0, torch.from_numpy(packed_rows))
+    conics = records[..., CONIC : CONIC + 3]
+    return info | {
+        "conics": conics,
+        "opacities": records[..., OPACITY],
+        "depths": records[..., DEPTH],
+    }
+
+
+def _with_gsplat(
+    *arguments: Any, backgrounds: Tensor | None, **options: Any
+) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    import gsplat
+
+    images, alphas, info = gsplat.rasterization(*arguments, backgrounds=backgrounds, **options)
+    info["n_gaussians"] = arguments[0].shape[-2]
+    return images, alphas, info

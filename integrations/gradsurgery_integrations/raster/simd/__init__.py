@@ -1,0 +1,1 @@
+"""Explicit vectors and threads for numba kernels. Knows nothing of splats."""

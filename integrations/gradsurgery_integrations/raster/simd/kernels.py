@@ -1,0 +1,110 @@
+"""Compiling kernels once, and running them on as many threads as torch uses."""
+
+import functools
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import FunctionType
+from typing import Any, TypeAlias, TypeVar, cast
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .memory import claim
+
+Array: TypeAlias = NDArray[Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Kernels allocate nothing, so they can do without reference counts.
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+
+# numba's cache notices edits to a kernel's own file only, so the names carry the rest.
+_SHARED_SOURCES = [
+    *sorted(Path(__file__).parent.glob("*.py")),
+    Path(__file__).parents[1] / "layout.py",
+]
+_REVISION = zlib.crc32(b"".join(path.read_bytes() for path in _SHARED_SOURCES))
+
+
+def inlined(function: Function) -> Function:
+    """Compile a helper into the kernels that call it."""
+    return cast(
+        Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+    )
+
+
+def kernel(function: Function) -> Function:
+    """Compile at first call, and keep the machine code on disk."""
+    function.__qualname__ += f"_{_REVISION:08x}"
+    return cast(Function, numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
+
+
+@inlined
+def shared_range(counter: Array, stop: int, step: int) -> Iterator[int]:
+    """`range(0, stop, step)`, with each value going to whichever thread asks first."""
+    value = claim(counter) * step
+    while value < stop:
+        yield value
+        value = claim(counter) * step
+
+
+def threaded(function: Callable[..., None]) -> Callable[..., None]:
+    """Run `function(counter, *arguments)` on each thread; it takes tasks from `shared_range`.
+
+    A task must write only its own part of the output, which makes results independent of the
+    thread count. One thread never touches numba's pool, so forked workers are safe.
+    """
+    serial = kernel(function)
+    parallel = _on_each_thread(serial, function)
+
+    def launch(*arguments: Any) -> None:
+        counter = np.zeros(1, np.int64)
+        threads = torch.get_num_threads()
+        if threads == 1 or _pool_size() == 1:
+            serial(counter, *arguments)
+            return
+        threads, before = min(threads, _pool_size()), numba.get_num_threads()
+        numba.set_num_threads(threads)
+        try:
+            parallel(threads, (counter, *arguments))
+        finally:
+            numba.set_num_threads(before)
+
+    return launch
+
+
+@functools.cache
+def _pool_size() -> int:
+    threads = torch.get_num_threads()
+    numba.get_num_threads()  # starts the pool, which overwrites the OpenMP setting torch reads
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
+    return int(numba.config.NUMBA_NUM_THREADS)
+
+
+_work: Any = None  # each copy of _fan_out sees its own kernel under this name
+
+
+def _fan_out(threads: int, arguments: tuple[Any, ...]) -> None:
+    for _ in numba.prange(threads):
+        _work(*arguments)
+
+
+def _on_each_thread(serial: Any, source: Any) -> Any:
+    """A copy of `_fan_out` filed under the kernel's name, since numba cannot cache a closure."""
+    code = _fan_out.__code__.replace(co_filename=source.__code__.co_filename)
+    copy = FunctionType(code, {"__name__": source.__module__, "numba": numba, "_work": serial})
+    copy.__qualname__ = f"{source.__qualname__}_threaded"
+    return numba.njit(parallel=True, cache=True, nogil=True, no_cfunc_wrapper=True)(copy)
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    """A contiguous array with the tensor's values, sharing its memory where possible."""
+    return tensor.detach().contiguous().numpy()
+
+
+def new_array(*shape: int) -> Array:
+    """Uninitialised float32 values. torch aligns them to cache lines; numpy does not."""
+    return torch.empty(shape, dtype=torch.float32, device="cpu").numpy()
