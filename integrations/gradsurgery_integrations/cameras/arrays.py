@@ -54,3 +54,18 @@ def distances_between(a: Floats, b: Floats) -> Floats:
 def blocks(count: int, size: int = 256) -> list[slice]:
     """Slices that cover `count` rows, so that pairwise work stays in the cache."""
     return [slice(start, start + size) for start in range(0, count, size)]
+
+
+def nearest(queries: Floats, anchors: Floats) -> Ints:
+    """For each query, the index of the nearest anchor."""
+    half_squares = (anchors**2).sum(axis=1) / 2
+    return np.concatenate(
+        [(queries[rows] @ anchors.T - half_squares).argmax(axis=1) for rows in blocks(len(queries))]
+    )
+
+
+def neighbours(positions: Floats, count: int) -> Ints:
+    """For each position, the indices of the `count` nearest others, nearest first."""
+    distances = distances_between(positions, positions)
+    np.fill_diagonal(distances, np.inf)
+    return distances.argsort(axis=1, kind="stable")[:, : min(count, len(positions) - 1)]

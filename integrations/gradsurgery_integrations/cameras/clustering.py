@@ -4,9 +4,8 @@ import numpy as np
 
 from .arrays import Floats, Ints, sample_indices, spread
 
-MIN_CAMERAS = 3
-MIN_SHARE = 0.02
 MIN_DISTANCE_RATIO = 1.8
+_MIN_FURTHER_RATIO = 2.1  # each regime past two costs a render per step, so it must be plainer
 
 
 def kmeans(values: Floats, groups: int) -> Ints:
@@ -57,25 +56,41 @@ def _log_densities(values: Floats, sizes: Floats, means: Floats, variances: Floa
     return logits
 
 
-def distance_modes(log_distances: Floats) -> Ints:
-    """Groups that a valley separates and whose distances differ enough to matter."""
-    fewest = max(MIN_CAMERAS, MIN_SHARE * len(log_distances))
-    return np.searchsorted(_valleys(np.sort(log_distances), fewest), log_distances)
+def fewest_cameras(total: int) -> int:
+    """The smallest group that counts as a regime rather than as strays."""
+    return max(3, round(0.02 * total))
 
 
-def _valleys(ordered: Floats, fewest: float) -> list[float]:
+def distance_modes(log_distances: Floats, among: int | None = None) -> Ints:
+    """Groups that a valley separates and whose distances differ enough to matter.
+
+    `among` is the size of the whole capture, where these cameras are already one regime of it.
+    """
+    fewest = fewest_cameras(among or len(log_distances))
+    cuts = _valleys(np.sort(log_distances), fewest, first=among is None)
+    return np.searchsorted(cuts, log_distances)
+
+
+def _valleys(ordered: Floats, fewest: int, first: bool) -> list[float]:
     for cut in _dips(ordered, fewest):
         low, high = ordered[ordered <= cut], ordered[ordered > cut]
-        if min(len(low), len(high)) < fewest:
-            continue
-        step = np.median(high) - np.median(low)
-        # The halves of one normal or uniform group are 1.1 or 1.35 summed spreads apart.
-        if step >= max(np.log(MIN_DISTANCE_RATIO), 1.8 * (spread(low) + spread(high))):
-            return [*_valleys(low, fewest), cut, *_valleys(high, fewest)]
+        if min(len(low), len(high)) >= fewest and _distinct(low, high, first):
+            return [*_valleys(low, fewest, False), cut, *_valleys(high, fewest, False)]
     return []
 
 
-def _dips(ordered: Floats, fewest: float) -> list[float]:
+def _distinct(low: Floats, high: Floats, first: bool) -> bool:
+    step = np.median(high) - np.median(low)
+    few = min(low, high, key=len)
+    if len(few) < 7 and np.ptp(few) > 0.1 * len(few) * step:
+        return False  # strays, which agree on no distance
+    # The halves of one normal or uniform group are 1.1 or 1.35 summed spreads apart.
+    if step < max(np.log(MIN_DISTANCE_RATIO), 1.8 * (spread(low) + spread(high))):
+        return False
+    return first or np.quantile(high, 0.25) - np.quantile(low, 0.75) >= np.log(_MIN_FURTHER_RATIO)
+
+
+def _dips(ordered: Floats, fewest: int) -> list[float]:
     """Where values are much sparser than somewhere on each side, the clearest first."""
     grid = np.linspace(ordered[0], ordered[-1], 512)
     found = []

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import Floats
-from .auto import find_regimes
+from .arrays import Floats, Ints
+from .auto import find_regimes, lowest_layer
 from .capture import Capture, read_capture
-from .clustering import gaussian_mixture, kmeans
+from .clustering import distance_modes, gaussian_mixture, kmeans
 from .distance import log_depths
 from .labelled import Patterns, labels_from_patterns, regimes_from_labels
 from .regimes import MAX_REGIMES, Regimes, bimodality, ranked
@@ -82,7 +82,8 @@ def _given(labels: Any, capture: Capture | None) -> Regimes:
         return labels
     if capture is None:
         return regimes_from_labels(labels)
-    farness = _farness(capture)[0]
+    depths = log_depths(capture)
+    farness = _heights(capture)[0] if depths is None else depths
     return replace(regimes_from_labels(labels, farness), bimodality=bimodality(farness))
 
 
@@ -95,18 +96,28 @@ def _median(capture: Capture, groups: int) -> Regimes:
 
 
 def _clustered(capture: Capture, method: str, groups: int) -> Regimes:
-    if method == "altitude":
-        capture = replace(capture, depths=None, points=None)
-    values, quantity = _farness(capture)
-    if method == "depth" and quantity == "height":
-        raise ValueError("method 'depth' needs depths or scene points, and there are none")
+    depths = None if method == "altitude" else log_depths(capture)
+    if method == "depth" and depths is None:
+        raise ValueError("method 'depth' needs depths or scene points for most cameras")
+    if depths is None:
+        values, at_gaps, up = _heights(capture)
+    else:
+        values, at_gaps, up = depths, distance_modes(depths), None
+    quantity = "height" if depths is None else "log viewing distance"
+    if method in ("altitude", "depth") and at_gaps.max() + 1 == groups:
+        return ranked(at_gaps, f"split at the gap in {quantity}", values, up)
     if method == "gmm":
-        return ranked(gaussian_mixture(values, groups), f"Gaussian mixture on {quantity}", values)
-    return ranked(kmeans(values, groups), f"k-means on {quantity}", values)
+        mixture = gaussian_mixture(values, groups)
+        return ranked(mixture, f"Gaussian mixture on {quantity}", values, up)
+    return ranked(kmeans(values, groups), f"k-means on {quantity}", values, up)
 
 
-def _farness(capture: Capture) -> tuple[Floats, str]:
-    depths = log_depths(capture)
-    if depths is not None:
-        return depths, "log viewing distance"
-    return capture.positions @ estimate_up(capture), "height"
+def _heights(capture: Capture) -> tuple[Floats, Ints, Floats]:
+    """Each camera's height, whether it is above a lowest layer, and the direction of up."""
+    layers = lowest_layer(replace(capture, depths=None))
+    if layers is None:
+        up = estimate_up(capture)
+        return capture.positions @ up, np.zeros(len(capture), int), up
+    heights = layers.gap.height.of(capture.positions)
+    up = estimate_up(capture, hint=layers.gap.height.up)
+    return heights, (heights > layers.gap.cut).astype(int), up
