@@ -1,5 +1,6 @@
 """L1, SSIM and PSNR as 3DGS defines them, with an optional mask."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,9 +20,8 @@ def photometric_loss(
     if not 0 <= ssim_weight <= 1:
         raise ValueError(f"ssim_weight must be from 0 to 1, got {ssim_weight}")
     render, target, count = _prepare(render, target, mask)
-    return _BlendedMean.apply(
-        render, target, mask, count, float(ssim_weight), torch.is_grad_enabled()
-    )  # type: ignore[no-any-return]
+    options = mask, count, float(ssim_weight), torch.is_grad_enabled()
+    return _blended_mean(render, target, *options)
 
 
 def ssim(render: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -38,7 +38,7 @@ def psnr(render: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
 def _prepare(
     render: Tensor, target: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | int]:
-    """Both images in at least float32 with unused pixels zeroed, and the number of values in use."""
+    """Both images in at least float32 with unused pixels zeroed, and the count of used values."""
     if (
         render.ndim != 3
         or render.shape[2] != 3
@@ -46,7 +46,8 @@ def _prepare(
         or not render.numel()
     ):
         raise ValueError(
-            f"render and target must both be H x W x 3, got {list(render.shape)} and {list(target.shape)}"
+            f"render and target must both be H x W x 3, "
+            f"got {list(render.shape)} and {list(target.shape)}"
         )
     if not (render.is_floating_point() and target.is_floating_point()):
         raise ValueError(f"images must be floats in 0..1, got {render.dtype} and {target.dtype}")
@@ -95,3 +96,6 @@ class _BlendedMean(torch.autograd.Function):
             None if saved is None else saved * scale for saved in ctx.saved_tensors
         )
         return d_render, d_target, None, None, None, None
+
+
+_blended_mean: Callable[..., Tensor] = _BlendedMean.apply

@@ -26,7 +26,7 @@ def bin_by_tile(boxes: Array, depths: Array, width: int, height: int) -> TileLis
     corners.cumsum(0).cumsum(1)[:-1, :-1].cumsum(out=starts[1:])
     if starts[-1] > MAX_OVERLAPS:
         raise ValueError(
-            f"the Gaussians overlap {starts[-1]:,} image tiles and the CPU rasterizer takes at most "
+            f"the Gaussians overlap {starts[-1]:,} tiles and the CPU rasterizer takes at most "
             f"{MAX_OVERLAPS:,}; check that scales are not far too large, or render a smaller image"
         )
     keys.sort()

@@ -103,7 +103,6 @@ def check_colors(
     if higher is not None:
         check_tensor("the second tensor of colors", higher, count, "K", 3)
         bases += higher.shape[1]
-    if bases < (sh_degree + 1) ** 2:
-        raise ValueError(
-            f"sh_degree={sh_degree} needs {(sh_degree + 1) ** 2} coefficients in colors, got {bases}"
-        )
+    needed = (sh_degree + 1) ** 2
+    if bases < needed:
+        raise ValueError(f"sh_degree={sh_degree} needs {needed} bases in colors, got {bases}")

@@ -1,5 +1,6 @@
 """The autograd node from screen-space records to images."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from . import compositing
 from .binning import TileLists
-from .layout import ABSGRAD, MEAN, RECORD, TILE
+from .layout import ABSGRAD, MEAN, RECORD
 from .simd.kernels import Array, as_array, new_array
 
 
@@ -20,7 +21,7 @@ class Frame(NamedTuple):
     pixel_counts: Array  # per list entry; zeros until drawn
 
 
-class Composite(torch.autograd.Function):
+class _Composite(torch.autograd.Function):
     """Returns colours and alphas. `means2d` is here to receive the centres' gradient."""
 
     @staticmethod
@@ -42,7 +43,7 @@ class Composite(torch.autograd.Function):
         kept = []
         views = zip(frames, as_array(records), as_array(backgrounds), images, alphas, strict=True)
         for (boxes, lists, counts), table, background, image, alpha in views:
-            canvas = new_array(len(lists.starts) - 1, compositing.PLANES * TILE * TILE)
+            canvas = new_array(len(lists.starts) - 1, compositing.TILE_FLOATS)
             coloured = np.zeros(len(lists.rows), np.int64)
             compositing.composite(
                 table, boxes, *lists, background, canvas, coloured, counts, image, alpha[..., 0]
@@ -66,14 +67,26 @@ class Composite(torch.autograd.Function):
             starts, rows, canvas, coloured = map(as_array, kept[4 * index : 4 * index + 4])
             scratch, d_entries = new_array(*canvas.shape), new_array(len(rows), RECORD)
             compositing.composite_backward(
-                table, starts, rows, background, canvas, coloured, d_image, d_alpha[..., 0], scratch, d_entries
-            )  # fmt: skip
+                table,
+                starts,
+                rows,
+                background,
+                canvas,
+                coloured,
+                d_image,
+                d_alpha[..., 0],
+                scratch,
+                d_entries,
+            )
             compositing.sum_entries(rows, coloured, d_entries, d_table)
         if ctx.absgrad:
             means2d.absgrad = _column_pair(d_records, ABSGRAD, ctx.packed_rows)
         d_means2d = _column_pair(d_records, MEAN, ctx.packed_rows)
         d_backgrounds = None if clear is None else (d_images * clear).sum((1, 2))
         return d_means2d, torch.from_numpy(d_records), d_backgrounds, None, None, None, None, None
+
+
+composite: Callable[..., tuple[Tensor, Tensor]] = _Composite.apply
 
 
 def _column_pair(records: Array, column: int, packed_rows: Array | None) -> Tensor:

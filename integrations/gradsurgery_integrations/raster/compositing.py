@@ -5,7 +5,7 @@ only those 4x4 blocks that it reaches and that are not yet opaque, a block being
 backward pass revisits just the blocks that the Gaussian coloured, and writes one gradient per list
 entry. These are summed in list order, so no result depends on the threads.
 
-`canvas` is [tile, plane, block, pixel]. A pixel's stop is the list position that found it opaque.
+`canvas` is [tile, block, plane, pixel]. A pixel's stop is the list position that found it opaque.
 """
 
 import math
@@ -30,9 +30,10 @@ from .simd.kernels import Array, inlined, kernel, shared_range, threaded
 from .simd.lanes import WIDTH, Lanes, absolute, at_most, count_true, splat, where
 from .simd.memory import load, pop_lowest_bit, prefetch, store, totals
 
-_PLANE = TILE * TILE
-PLANES = 5
-_RED, _GREEN, _BLUE, _CLEAR, _STOP = range(0, PLANES * _PLANE, _PLANE)  # _CLEAR is transmittance
+_PLANES = 5
+_BLOCK_FLOATS = _PLANES * WIDTH
+TILE_FLOATS = TILE_BLOCKS**2 * _BLOCK_FLOATS
+_RED, _GREEN, _BLUE, _CLEAR, _STOP = range(0, _BLOCK_FLOATS, WIDTH)  # _CLEAR is transmittance
 _BEHIND = _STOP  # the backward pass's own canvas has no stops, and keeps this there
 _LOOKAHEAD = 8
 _RECHECK_EVERY = 32  # checking after each Gaussian would stall the next one
@@ -56,7 +57,7 @@ def _corner(tile: int, width: int) -> tuple[int, int]:
 
 @inlined
 def _canvas_offset(x: int, y: int) -> int:
-    return (y // BLOCK * TILE_BLOCKS + x // BLOCK) * WIDTH + y % BLOCK * BLOCK + x % BLOCK
+    return (y // BLOCK * TILE_BLOCKS + x // BLOCK) * _BLOCK_FLOATS + y % BLOCK * BLOCK + x % BLOCK
 
 
 @inlined
@@ -69,7 +70,7 @@ def _open_blocks(pixels: Array, candidates: int) -> int:
     blocks = 0
     while candidates:
         block, candidates = pop_lowest_bit(candidates)
-        blocks |= (count_true(load(pixels, _STOP + block * WIDTH) == math.inf) > 0) << block
+        blocks |= (count_true(load(pixels, _STOP + block * _BLOCK_FLOATS) == math.inf) > 0) << block
     return blocks
 
 
@@ -91,10 +92,10 @@ def _color(record: Array) -> tuple[Lanes, Lanes, Lanes]:
 
 
 @inlined
-def _evaluate(shape: tuple[Lanes, ...], at: int) -> tuple[Lanes, ...]:
+def _evaluate(shape: tuple[Lanes, ...], block: int) -> tuple[Lanes, ...]:
     """Over one block: offsets to the centre, unclamped alpha, and where it counts."""
     x, y, a, b, c, opacity = shape
-    dx, dy = x - load(_CENTRE_X, at), y - load(_CENTRE_Y, at)
+    dx, dy = x - load(_CENTRE_X, block * WIDTH), y - load(_CENTRE_Y, block * WIDTH)
     power = dx * (a * dx + b * dy) + c * dy * dy
     alpha = opacity * exp2(power)
     return dx, dy, alpha, (power <= 0.0) & (alpha >= MIN_ALPHA)
@@ -119,11 +120,13 @@ def composite(
     for tile in shared_range(counter, len(canvas), 1):
         pixels = canvas[tile]
         left, top = _corner(tile, width)
-        for at in range(0, _PLANE, WIDTH):
-            inside = (load(_CENTRE_X, at) < width - left) & (load(_CENTRE_Y, at) < height - top)
+        pixels.fill(0)
+        for block in range(TILE_BLOCKS**2):
+            at = block * _BLOCK_FLOATS
+            centre_x, centre_y = load(_CENTRE_X, block * WIDTH), load(_CENTRE_Y, block * WIDTH)
+            inside = (centre_x < width - left) & (centre_y < height - top)
             store(pixels, _STOP + at, where(inside, math.inf, 0.0))
             store(pixels, _CLEAR + at, 1.0)
-        pixels[:_CLEAR].fill(0)
 
         start, end, still_open = starts[tile], starts[tile + 1], -1
         block_x, block_y = left // BLOCK, top // BLOCK
@@ -142,8 +145,8 @@ def composite(
             position, reached, count = splat(entry - start), 0, 0
             while blocks:
                 block, blocks = pop_lowest_bit(blocks)
-                at = block * WIDTH
-                _, _, alpha, hit = _evaluate(shape, at)
+                at = block * _BLOCK_FLOATS
+                _, _, alpha, hit = _evaluate(shape, block)
                 clear, stop = load(pixels, _CLEAR + at), load(pixels, _STOP + at)
                 hit = hit & (position < stop)
                 weight = at_most(alpha, MAX_ALPHA) * clear
@@ -169,7 +172,7 @@ def composite(
                 alphas[top + y, left + x] = np.float32(1) - through
                 for channel in range(3):
                     image[top + y, left + x, channel] = (
-                        pixels[channel * _PLANE + at] + through * background[channel]
+                        pixels[channel * WIDTH + at] + through * background[channel]
                     )
 
 
@@ -204,7 +207,7 @@ def composite_backward(
                 at = _canvas_offset(x, y)
                 d_clear = -d_alphas[top + y, left + x]
                 for channel in range(3):
-                    pixels[channel * _PLANE + at] = d_image[top + y, left + x, channel]
+                    pixels[channel * WIDTH + at] = d_image[top + y, left + x, channel]
                     d_clear += d_image[top + y, left + x, channel] * background[channel]
                 pixels[_CLEAR + at] = drawn[_CLEAR + at]
                 pixels[_BEHIND + at] = drawn[_CLEAR + at] * d_clear
@@ -224,8 +227,8 @@ def composite_backward(
             ) = splat(0.0)
             while blocks:
                 block, blocks = pop_lowest_bit(blocks)
-                at = block * WIDTH
-                dx, dy, raw, hit = _evaluate(shape, at)
+                at = block * _BLOCK_FLOATS
+                dx, dy, raw, hit = _evaluate(shape, block)
                 hit = hit & (position < load(drawn, _STOP + at))
                 alpha = where(hit, at_most(raw, MAX_ALPHA), 0.0)
                 undo = 1.0 / (1.0 - alpha)

@@ -8,9 +8,30 @@ from torch import Tensor
 
 
 def pixel_counts(info: dict[str, Any]) -> Tensor:
-    """The number of pixels that each Gaussian contributed to, as float32 [C, N]."""
+    """The number of pixels that each Gaussian contributed to, as float32 [C, N].
+
+    `info` comes from `rasterization`, or from `gsplat.rasterization` with `packed=False`.
+    """
+    if "frames" not in info:
+        return _from_gsplat(info)
     counts = [
         np.bincount(frame.lists.rows, frame.pixel_counts, info["n_gaussians"])
         for frame in info["frames"]
     ]
     return torch.from_numpy(np.array(counts, np.float32))
+
+
+def _from_gsplat(info: dict[str, Any]) -> Tensor:
+    packed = info["gaussian_ids"] is not None
+    if packed and "n_gaussians" not in info:
+        raise ValueError(
+            "gsplat's packed info lacks the number of Gaussians; set info['n_gaussians']"
+        )
+    from .coverage_cuda import count_pixels  # needs Triton, which comes with CUDA builds of torch
+
+    counts = count_pixels(info).float()
+    if not packed:
+        return counts
+    dense = counts.new_zeros(info["n_cameras"], info["n_gaussians"])
+    dense[info["camera_ids"], info["gaussian_ids"]] = counts
+    return dense

@@ -11,14 +11,15 @@ import math
 
 import numpy as np
 
-from .layout import COLOR, GAUSSIANS_PER_TASK
+from .layout import COLOR, GAUSSIANS_PER_TASK, RECORD
 from .simd.kernels import Array, inlined, shared_range, threaded
-from .simd.lanes import WIDTH, Lanes, total
-from .simd.memory import load, load_columns, store_columns
+from .simd.lanes import WIDTH, Lanes, lane, sqrt, where
+from .simd.memory import load, load_columns, prefetch, store_columns, totals
+from .simd.vectors import add, dot, keep, mix
 
 MAX_DEGREE = 3
 _CONSTANT = np.float32(0.5 / math.sqrt(math.pi))
-_HALF, _ZERO = np.float32(0.5), np.float32(0)
+_LOOKAHEAD = 12
 
 
 def _factor_table() -> Array:
@@ -43,9 +44,9 @@ def _factor_table() -> Array:
         (-35 / 8, x, x - r3 * y, x + r3 * y),
     ]
     table = np.zeros((3, 4, WIDTH), np.float32)
-    for lane, (weight, first, second, third) in enumerate(harmonics):
+    for index, (weight, first, second, third) in enumerate(harmonics):
         norm = math.copysign(math.sqrt(abs(weight) / (4 * math.pi)), weight)
-        table[:, :, lane] = norm * first, second, third
+        table[:, :, index] = norm * first, second, third
     return table
 
 
@@ -63,20 +64,39 @@ def _factor(index: int, x: float, y: float, z: float) -> Lanes:
 
 
 @inlined
-def _direction(means: Array, row: int, eye: Array) -> tuple[float, float, float, float]:
-    x, y, z = means[row, 0] - eye[0], means[row, 1] - eye[1], means[row, 2] - eye[2]
-    shrink = np.float32(1) / np.sqrt(x * x + y * y + z * z)
+def _directions(means: Array, first: int, eye: Array) -> tuple[Lanes, ...]:
+    """Unit vectors from the eye to 16 Gaussians, and the inverse distances."""
+    x, y, z = load_columns(means, 3 * first, len(means) - first, 3)
+    x, y, z = x - eye[0], y - eye[1], z - eye[2]
+    shrink = 1.0 / sqrt(x * x + y * y + z * z)
     return x * shrink, y * shrink, z * shrink, shrink
 
 
 @inlined
-def _visible_rows(depths: Array, start: int, rows: Array) -> int:
-    """List a task's visible Gaussians, without a branch that would be mispredicted."""
-    found = 0
-    for row in range(start, min(start + GAUSSIANS_PER_TASK, len(depths))):
-        rows[start + found] = row
+def _factors(directions: Array, row: int) -> tuple[Lanes, Lanes, Lanes]:
+    x, y, z = directions[row, 0], directions[row, 1], directions[row, 2]
+    return _factor(0, x, y, z), _factor(1, x, y, z), _factor(2, x, y, z)
+
+
+@inlined
+def _list_visible(depths: Array, start: int, end: int, rows: Array) -> int:
+    """Fill `rows` from `start` on and return where they end. A branch would be mispredicted."""
+    found = start
+    for row in range(start, end):
+        rows[found] = row
         found += depths[row] > 0
     return found
+
+
+@inlined
+def _load_rgb(array: Array, offset: int) -> Lanes:
+    return load_columns(array, offset, 3, 1)[0]
+
+
+@inlined
+def _prefetch_rest(rest: Array, offset: int, used: int) -> None:
+    for line in range(0, 3 * used, WIDTH):
+        prefetch(rest, offset + line)
 
 
 @threaded
@@ -91,19 +111,24 @@ def shade(
     used: int,
     depths: Array,
     rows: Array,
+    directions: Array,
     records: Array,
 ) -> None:
     """Write the colour of each visible Gaussian from its first `used` directional harmonics."""
     for start in shared_range(counter, len(means), GAUSSIANS_PER_TASK):
-        for index in range(start, start + _visible_rows(depths, start, rows)):
+        end = min(start + GAUSSIANS_PER_TASK, len(means))
+        for first in range(start, end, WIDTH):
+            store_columns(directions, 4 * first, end - first, _directions(means, first, eye))
+        listed = _list_visible(depths, start, end, rows)
+        for index in range(start, listed):
+            _prefetch_rest(rest, rows[min(index + _LOOKAHEAD, listed - 1)] * rest_stride, used)
             row = rows[index]
-            x, y, z, _ = _direction(means, row, eye)
-            basis = _factor(0, x, y, z) * _factor(1, x, y, z) * _factor(2, x, y, z)
+            f0, f1, f2 = _factors(directions, row)
+            basis = f0 * f1 * f2
             red, green, blue = load_columns(rest, row * rest_stride, used, 3)
-            directional = total(basis * red), total(basis * green), total(basis * blue)
-            for channel in range(3):
-                color = _CONSTANT * base[row * base_stride + channel] + directional[channel] + _HALF
-                records[row, COLOR + channel] = _ZERO if color < _ZERO else color
+            color = _CONSTANT * _load_rgb(base, row * base_stride) + 0.5
+            color += totals((basis * red, basis * green, basis * blue))
+            store_columns(records, RECORD * row + COLOR, 3, (where(color < 0.0, 0.0, color),))
 
 
 @threaded
@@ -117,6 +142,8 @@ def shade_backward(
     used: int,
     depths: Array,
     rows: Array,
+    directions: Array,
+    d_directions: Array,
     records: Array,
     d_records: Array,
     d_base: Array,
@@ -125,34 +152,51 @@ def shade_backward(
 ) -> None:
     """Fill `d_base` and `d_rest`, and add the view direction's share to `d_means`."""
     for start in shared_range(counter, len(means), GAUSSIANS_PER_TASK):
-        end = start + GAUSSIANS_PER_TASK
+        end = min(start + GAUSSIANS_PER_TASK, len(means))
         d_base[start * base_stride : end * base_stride].fill(0)
         if rest_stride != base_stride or len(d_rest) == len(d_base):  # not a view of d_base
             d_rest[start * rest_stride : end * rest_stride].fill(0)
-        for index in range(start, start + _visible_rows(depths, start, rows)):
+        for first in range(start, end, WIDTH):
+            store_columns(directions, 4 * first, end - first, _directions(means, first, eye))
+        listed = _list_visible(depths, start, end, rows)
+        for index in range(start, listed):
+            _prefetch_rest(rest, rows[min(index + _LOOKAHEAD, listed - 1)] * rest_stride, used)
             row = rows[index]
-            d_red = d_records[row, COLOR] * np.float32(records[row, COLOR] != 0)
-            d_green = d_records[row, COLOR + 1] * np.float32(records[row, COLOR + 1] != 0)
-            d_blue = d_records[row, COLOR + 2] * np.float32(records[row, COLOR + 2] != 0)
-            d_base[row * base_stride] = _CONSTANT * d_red
-            d_base[row * base_stride + 1] = _CONSTANT * d_green
-            d_base[row * base_stride + 2] = _CONSTANT * d_blue
+            clamped = _load_rgb(records, RECORD * row + COLOR) == 0.0
+            d_color = where(clamped, 0.0, _load_rgb(d_records, RECORD * row + COLOR))
+            store_columns(d_base, row * base_stride, 3, (_CONSTANT * d_color,))
             if used == 0:
                 continue
-            x, y, z, shrink = _direction(means, row, eye)
-            f0, f1, f2 = _factor(0, x, y, z), _factor(1, x, y, z), _factor(2, x, y, z)
+            d_red, d_green, d_blue = lane(d_color, 0), lane(d_color, 1), lane(d_color, 2)
+            f0, f1, f2 = _factors(directions, row)
             basis = f0 * f1 * f2
             red, green, blue = load_columns(rest, row * rest_stride, used, 3)
             store_columns(
                 d_rest, row * rest_stride, used, (basis * d_red, basis * d_green, basis * d_blue)
             )
-
             d_basis = red * d_red + green * d_green + blue * d_blue
-            d0, d1, d2 = d_basis * f1 * f2, d_basis * f0 * f2, d_basis * f0 * f1
-            d_x = total(d0 * _term(0, 0) + d1 * _term(1, 0) + d2 * _term(2, 0))
-            d_y = total(d0 * _term(0, 1) + d1 * _term(1, 1) + d2 * _term(2, 1))
-            d_z = total(d0 * _term(0, 2) + d1 * _term(1, 2) + d2 * _term(2, 2))
-            radial = d_x * x + d_y * y + d_z * z
-            d_means[row, 0] += (d_x - radial * x) * shrink
-            d_means[row, 1] += (d_y - radial * y) * shrink
-            d_means[row, 2] += (d_z - radial * z) * shrink
+            d_factors = d_basis * (f1 * f2), d_basis * (f0 * f2), d_basis * (f0 * f1)
+            d_direction = totals((_along(0, d_factors), _along(1, d_factors), _along(2, d_factors)))
+            store_columns(d_directions, 4 * row, 3, (d_direction,))
+        if used > 0:
+            for first in range(start, end, WIDTH):
+                _add_to_means(means, eye, depths, d_directions, first, d_means)
+
+
+@inlined
+def _along(variable: int, d_factors: tuple[Lanes, Lanes, Lanes]) -> Lanes:
+    d0, d1, d2 = d_factors
+    return d0 * _term(0, variable) + d1 * _term(1, variable) + d2 * _term(2, variable)
+
+
+@inlined
+def _add_to_means(
+    means: Array, eye: Array, depths: Array, d_directions: Array, first: int, d_means: Array
+) -> None:
+    left = len(means) - first
+    seen = load_columns(depths, first, left, 1)[0] > 0.0
+    x, y, z, shrink = _directions(means, first, eye)
+    d_x, d_y, d_z, _ = load_columns(d_directions, 4 * first, left, 4)
+    tangent = mix(shrink, (d_x, d_y, d_z), -shrink * dot((d_x, d_y, d_z), (x, y, z)), (x, y, z))
+    before = load_columns(d_means, 3 * first, left, 3)
+    store_columns(d_means, 3 * first, left, add(before, keep(seen, tangent)))

@@ -1,6 +1,7 @@
 """The autograd node from Gaussians to their screen-space records."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +35,10 @@ class Settings:
 
     @functools.cached_property
     def eyes(self) -> Array:
-        return np.ascontiguousarray(np.linalg.inv(self.viewmats)[:, :3, 3])
+        try:
+            return np.ascontiguousarray(np.linalg.inv(self.viewmats)[:, :3, 3])
+        except np.linalg.LinAlgError:
+            raise ValueError("viewmats must be invertible world-to-camera matrices") from None
 
 
 def _coefficients(colors: Array, higher: Array | None) -> tuple[Array, int, Array, int]:
@@ -45,7 +49,7 @@ def _coefficients(colors: Array, higher: Array | None) -> tuple[Array, int, Arra
     return flat, stride, higher.reshape(-1), 3 * higher.shape[1]
 
 
-class Project(torch.autograd.Function):
+class _Project(torch.autograd.Function):
     """Returns means2d, records, radii, the packed rows (or None), and binning's boxes and depths.
 
     means2d repeats two columns of the records, so that it is a node of its own in the graph.
@@ -83,7 +87,16 @@ class Project(torch.autograd.Function):
             )
             used, rows = (settings.sh_degree + 1) ** 2 - 1, np.empty(len(means), np.int32)
             for eye, seen, table in zip(settings.eyes, depths, records, strict=True):
-                harmonics.shade(geometry[0], eye, *coefficients, used, seen, rows, table)
+                harmonics.shade(
+                    geometry[0],
+                    eye,
+                    *coefficients,
+                    used,
+                    seen,
+                    rows,
+                    new_array(len(means), 4),
+                    table,
+                )
 
         packed_rows = None
         if settings.packed:
@@ -102,9 +115,10 @@ class Project(torch.autograd.Function):
         ctx: Any, d_means2d: Tensor, d_records: Tensor, *_: None
     ) -> tuple[Tensor | None, ...]:
         settings = ctx.settings
-        *inputs, records = (
+        arrays: list[Any] = [
             None if saved is None else as_array(saved) for saved in ctx.saved_tensors
-        )
+        ]
+        *inputs, records = arrays
         d_centres = as_array(d_means2d)
         if ctx.packed_rows is not None:
             packed, d_centres = d_centres, np.zeros((*ctx.depths.shape, 2), np.float32)
@@ -122,6 +136,9 @@ class Project(torch.autograd.Function):
             d_colors = torch.where(seen, d_records[..., COLOR : COLOR + 3], 0.0)
             gradients.append(d_colors.sum_to_size(inputs[4].shape))
         return None, *gradients, *[None] * (len(inputs) - len(gradients))
+
+
+project: Callable[..., tuple[Any, ...]] = _Project.apply
 
 
 def _backward_one(
@@ -144,8 +161,18 @@ def _backward_one(
         d_base, _, d_rest, _ = _coefficients(d_colors, d_higher)
         used, rows = (settings.sh_degree + 1) ** 2 - 1, np.empty(len(depths), np.int32)
         harmonics.shade_backward(
-            geometry[0], settings.eyes[index], *_coefficients(colors, higher)[1:], used, depths, rows,
-            records, d_records, d_base, d_rest, gradients[0],
-        )  # fmt: skip
+            geometry[0],
+            settings.eyes[index],
+            *_coefficients(colors, higher)[1:],
+            used,
+            depths,
+            rows,
+            *new_array(2, len(depths), 4),
+            records,
+            d_records,
+            d_base,
+            d_rest,
+            gradients[0],
+        )
         gradients += [d_colors] if d_higher is None else [d_colors, d_higher]
     return [torch.from_numpy(gradient) for gradient in gradients]

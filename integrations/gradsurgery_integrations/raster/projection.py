@@ -12,8 +12,8 @@ from .simd.functions import log
 from .simd.kernels import Array, inlined, shared_range, threaded
 from .simd.lanes import WIDTH, Lanes, at_least, at_most, ceil, floor, splat, sqrt, where
 from .simd.memory import load_columns, store_columns
+from .simd.vectors import Vector, add, cross, dot, keep, mix, rotate, times
 
-Vector = tuple[Lanes, Lanes, Lanes]
 _FX, _FY, _CX, _CY, _WIDTH, _HEIGHT = range(12, 18)
 _MAX_EXTENT = 3.33  # standard deviations
 _MAX_RADIUS = 2.0**30
@@ -22,34 +22,6 @@ _MAX_RADIUS = 2.0**30
 def pack_camera(viewmat: Array, intrinsics: Array, width: int, height: int) -> Array:
     (fx, _, cx), (_, fy, cy), _ = intrinsics.tolist()
     return np.array([*viewmat[:3].ravel().tolist(), fx, fy, cx, cy, width, height], np.float32)
-
-
-@inlined
-def _dot(a: Vector, b: Vector) -> Lanes:
-    return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
-
-
-@inlined
-def _times(a: Vector, b: Vector) -> Vector:
-    return a[0] * b[0], a[1] * b[1], a[2] * b[2]
-
-
-@inlined
-def _mix(s: Lanes, a: Vector, t: Lanes, b: Vector) -> Vector:
-    return s * a[0] + t * b[0], s * a[1] + t * b[1], s * a[2] + t * b[2]
-
-
-@inlined
-def _cross(a: Vector, b: Vector) -> Vector:
-    return a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]
-
-
-@inlined
-def _rotate(w: Lanes, axis: Vector, v: Vector) -> Vector:
-    """`v` turned by the unit quaternion (w, axis)."""
-    once = _cross(axis, v)
-    change = _mix(w + w, once, splat(2.0), _cross(axis, once))
-    return v[0] + change[0], v[1] + change[1], v[2] + change[2]
 
 
 @inlined
@@ -62,10 +34,10 @@ def _screen_axis(camera: Array, axis: int, mean: Vector, inverse_depth: Lanes) -
     """Along x or y: the mean's slope, that slope held near the frustum, and the Jacobian's row."""
     focal, centre, size = camera[_FX + axis], camera[_CX + axis], camera[_WIDTH + axis]
     direction = _camera_axis(camera, axis)
-    slope = (_dot(direction, mean) + camera[4 * axis + 3]) * inverse_depth
+    slope = (dot(direction, mean) + camera[4 * axis + 3]) * inverse_depth
     held = at_most(at_least(slope, (-centre - 0.15 * size) / focal), (1.15 * size - centre) / focal)
     zoom = focal * inverse_depth
-    return slope, held, _mix(zoom, direction, -zoom * held, _camera_axis(camera, 2))
+    return slope, held, mix(zoom, direction, -zoom * held, _camera_axis(camera, 2))
 
 
 @inlined
@@ -78,10 +50,10 @@ def _unit_quaternions(quats: Array, first: int) -> tuple[Lanes, ...]:
 @inlined
 def _blurred_covariance(u: Vector, v: Vector, eps2d: float) -> tuple[Lanes, ...]:
     """xx, xy, yy, determinant and opacity compensation of [u v]ᵀ[u v] + eps2d·I."""
-    xx, yy, normal = _dot(u, u), _dot(v, v), _cross(u, v)
-    sharp = _dot(normal, normal)  # xx·yy - xy² would cancel for thin Gaussians
+    xx, yy, normal = dot(u, u), dot(v, v), cross(u, v)
+    sharp = dot(normal, normal)  # xx·yy - xy² would cancel for thin Gaussians
     determinant = sharp + eps2d * (xx + yy + eps2d)
-    return xx + eps2d, _dot(u, v), yy + eps2d, determinant, sqrt(sharp / determinant)
+    return xx + eps2d, dot(u, v), yy + eps2d, determinant, sqrt(sharp / determinant)
 
 
 @inlined
@@ -121,10 +93,10 @@ def project(
             scale = load_columns(scales, 3 * first, left, 3)
             (opacity,) = load_columns(opacities, first, left, 1)
             w, axis, _ = _unit_quaternions(quats, first)
-            depth = _dot(_camera_axis(camera, 2), mean) + camera[11]
+            depth = dot(_camera_axis(camera, 2), mean) + camera[11]
             slope_x, _, row_x = _screen_axis(camera, 0, mean, 1.0 / depth)
             slope_y, _, row_y = _screen_axis(camera, 1, mean, 1.0 / depth)
-            u, v = _times(_rotate(-w, axis, row_x), scale), _times(_rotate(-w, axis, row_y), scale)
+            u, v = times(rotate(-w, axis, row_x), scale), times(rotate(-w, axis, row_y), scale)
             xx, xy, yy, determinant, compensation = _blurred_covariance(u, v, eps2d)
             if antialiased:
                 opacity = opacity * compensation
@@ -149,7 +121,8 @@ def project(
             inverse = 1.0 / determinant
             a, b = where(seen, yy * inverse, 0.0), where(seen, -xy * inverse, 0.0)
             c, opacity = where(seen, xx * inverse, 0.0), where(seen, opacity, 0.0)
-            record = (x, y, a, b, c, opacity, zero, zero, zero, depth, zero, zero, zero, zero, zero, zero)  # fmt: skip
+            blank = zero, zero, zero
+            record = (x, y, a, b, c, opacity, *blank, depth, *blank, *blank)
             store_columns(records, RECORD * first, left, record)
             store_columns(means2d, 2 * first, left, (x, y))
             store_columns(depths, first, left, (depth,))
@@ -159,11 +132,6 @@ def project(
             x0, x1 = _block_range(x, where(seen, reach_x, 0.0), camera[_WIDTH])
             y0, y1 = _block_range(y, where(seen, reach_y, 0.0), camera[_HEIGHT])
             store_columns(boxes, 4 * first, left, (x0, y0, where(y1 > 0.0, x1, 0.0), y1))
-
-
-@inlined
-def _keep(seen: Lanes, v: Vector) -> Vector:
-    return where(seen, v[0], 0.0), where(seen, v[1], 0.0), where(seen, v[2], 0.0)
 
 
 @threaded
@@ -198,11 +166,11 @@ def project_backward(
             scale = load_columns(scales, 3 * first, left, 3)
             w, axis, shrink = _unit_quaternions(quats, first)
             forward = _camera_axis(camera, 2)
-            inverse_depth = 1.0 / (_dot(forward, mean) + camera[11])
+            inverse_depth = 1.0 / (dot(forward, mean) + camera[11])
             slope_x, held_x, row_x = _screen_axis(camera, 0, mean, inverse_depth)
             slope_y, held_y, row_y = _screen_axis(camera, 1, mean, inverse_depth)
-            local_x, local_y = _rotate(-w, axis, row_x), _rotate(-w, axis, row_y)
-            u, v = _times(local_x, scale), _times(local_y, scale)
+            local_x, local_y = rotate(-w, axis, row_x), rotate(-w, axis, row_y)
+            u, v = times(local_x, scale), times(local_y, scale)
             xx, xy, yy, determinant, compensation = _blurred_covariance(u, v, eps2d)
 
             # Twice the gradient of the symmetric covariance: -2 · conic · d_conic · conic.
@@ -221,25 +189,23 @@ def project_backward(
                 d_opacity = d_opacity * compensation
             store_columns(d_opacities, first, left, (where(seen, d_opacity, 0.0),))
 
-            d_u, d_v = _mix(d_xx, u, d_xy, v), _mix(d_xy, u, d_yy, v)
-            d_scale = _mix(one, _times(d_u, local_x), one, _times(d_v, local_y))
-            store_columns(d_scales, 3 * first, left, _keep(seen, d_scale))
+            d_u, d_v = mix(d_xx, u, d_xy, v), mix(d_xy, u, d_yy, v)
+            d_scale = add(times(d_u, local_x), times(d_v, local_y))
+            store_columns(d_scales, 3 * first, left, keep(seen, d_scale))
 
             # A unit quaternion's gradient is twice its product with the torque on the local axes.
-            d_local_x, d_local_y = _times(d_u, scale), _times(d_v, scale)
+            d_local_x, d_local_y = times(d_u, scale), times(d_v, scale)
             gain = shrink + shrink
-            torque = _mix(gain, _cross(d_local_x, local_x), gain, _cross(d_local_y, local_y))
-            d_axis = _keep(seen, _mix(w, torque, one, _cross(axis, torque)))
-            store_columns(
-                d_quats, 4 * first, left, (where(seen, -_dot(axis, torque), 0.0), *d_axis)
-            )
+            torque = mix(gain, cross(d_local_x, local_x), gain, cross(d_local_y, local_y))
+            d_axis = keep(seen, mix(w, torque, one, cross(axis, torque)))
+            store_columns(d_quats, 4 * first, left, (where(seen, -dot(axis, torque), 0.0), *d_axis))
 
-            local_forward = _rotate(-w, axis, forward)
-            tilt_x = _dot(d_local_x, local_forward) * inverse_depth
-            tilt_y = _dot(d_local_y, local_forward) * inverse_depth
+            local_forward = rotate(-w, axis, forward)
+            tilt_x = dot(d_local_x, local_forward) * inverse_depth
+            tilt_y = dot(d_local_y, local_forward) * inverse_depth
             d_slope_x = camera[_FX] * (d_x - where(held_x == slope_x, tilt_x, 0.0))
             d_slope_y = camera[_FY] * (d_y - where(held_y == slope_y, tilt_y, 0.0))
-            shrinkage = d_slope_x * slope_x + d_slope_y * slope_y + _dot(d_u, u) + _dot(d_v, v)
-            sideways = _mix(d_slope_x, _camera_axis(camera, 0), d_slope_y, _camera_axis(camera, 1))
-            d_mean = _mix(inverse_depth, sideways, d_depth - shrinkage * inverse_depth, forward)
-            store_columns(d_means, 3 * first, left, _keep(seen, d_mean))
+            shrinkage = d_slope_x * slope_x + d_slope_y * slope_y + dot(d_u, u) + dot(d_v, v)
+            sideways = mix(d_slope_x, _camera_axis(camera, 0), d_slope_y, _camera_axis(camera, 1))
+            d_mean = mix(inverse_depth, sideways, d_depth - shrinkage * inverse_depth, forward)
+            store_columns(d_means, 3 * first, left, keep(seen, d_mean))

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from . import checks
 from .binning import bin_by_tile
-from .composite_op import Composite, Frame
+from .composite_op import Frame, composite
 from .layout import CONIC, DEPTH, OPACITY, RECORD
-from .project_op import Project, Settings
+from .project_op import Settings, project
 from .simd.kernels import Array, as_array
 
 
@@ -56,7 +56,7 @@ def rasterization(
         joined = torch.cat(colors, 1) if isinstance(colors, tuple) else colors
         return _with_gsplat(
             means, quats, scales, opacities, joined, viewmats, Ks, width, height,
-            near_plane, far_plane, radius_clip, eps2d, sh_degree, packed,
+            near_plane, far_plane, radius_clip, eps2d, sh_degree, packed=packed,
             backgrounds=backgrounds, absgrad=absgrad, rasterize_mode=rasterize_mode, **options,
         )  # fmt: skip
 
@@ -75,10 +75,10 @@ def rasterization(
         float(near_plane), float(far_plane), float(radius_clip), float(eps2d),
         rasterize_mode == "antialiased", None if sh_degree is None else int(sh_degree), packed,
     )  # fmt: skip
-    projected = Project.apply(settings, means, quats, scales, opacities, colors, higher)
+    projected = project(settings, means, quats, scales, opacities, colors, higher)
     means2d, records, radii, packed_rows, boxes, depths = projected
     frames = [_frame(*view, width, height) for view in zip(boxes, depths, strict=True)]
-    images, alphas = Composite.apply(
+    images, alphas = composite(
         means2d, records, backgrounds, frames, packed_rows, width, height, absgrad
     )
     info = _per_gaussian_info(records, packed_rows)
@@ -108,10 +108,18 @@ def _per_gaussian_info(records: Tensor, packed_rows: Array | None) -> dict[str, 
 
 
 def _with_gsplat(
-    *arguments: Any, backgrounds: Tensor | None, **options: Any
+    *arguments: Any, packed: bool, backgrounds: Tensor | None, **options: Any
 ) -> tuple[Tensor, Tensor, dict[str, Any]]:
     import gsplat
 
-    images, alphas, info = gsplat.rasterization(*arguments, backgrounds=backgrounds, **options)
+    # gsplat 1.5.3 rejects every shape of backgrounds in packed mode, so they are blended here.
+    inside = None if packed else backgrounds
+    images, alphas, info = gsplat.rasterization(
+        *arguments, packed=packed, backgrounds=inside, **options
+    )
+    if packed and backgrounds is not None and options["render_mode"].startswith("RGB"):
+        depth_channels = images.shape[-1] - backgrounds.shape[-1]
+        behind = torch.nn.functional.pad(backgrounds, (0, depth_channels))
+        images = torch.addcmul(images, 1 - alphas, behind[..., None, None, :])
     info["n_gaussians"] = arguments[0].shape[-2]
     return images, alphas, info

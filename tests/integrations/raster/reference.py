@@ -1,4 +1,4 @@
-"""A dense float64 rasterizer on gsplat's torch projection and harmonics, and scenes to try it on."""
+"""A dense rasterizer on gsplat's torch projection and harmonics, and scenes to try it on."""
 
 import torch
 from gsplat.cuda import _torch_impl as oracle

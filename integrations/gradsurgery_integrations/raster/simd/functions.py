@@ -16,8 +16,9 @@ def exp2(power: Lanes) -> Lanes:
     power = at_least(power, -40.0)
     carrier = power + _ROUNDER
     f = power - (carrier - _ROUNDER)
-    tail = 0.0555073374 + f * (0.00967151265 + f * 0.00132647272)
-    return shift_exponent(1.0 + f * (0.693146978 + f * (0.240222421 + f * tail)), carrier)
+    square = f * f  # terms in pairs: the pixel loops are bound by latency
+    tail = (0.240222421 + f * 0.0555073374) + square * (0.00967151265 + f * 0.00132647272)
+    return shift_exponent((1.0 + f * 0.693146978) + square * tail, carrier)
 
 
 @inlined

@@ -1,6 +1,7 @@
 """Compiling kernels once, and running them on as many threads as torch uses."""
 
 import functools
+import math
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +17,8 @@ from .memory import claim
 
 Array: TypeAlias = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_HUGE_PAGES_FROM = 2**20  # float32 values; numpy's own threshold
 
 # Kernels allocate nothing, so they can do without reference counts.
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
@@ -106,5 +109,13 @@ def as_array(tensor: torch.Tensor) -> Array:
 
 
 def new_array(*shape: int) -> Array:
-    """Uninitialised float32 values. torch aligns them to cache lines; numpy does not."""
-    return torch.empty(shape, dtype=torch.float32, device="cpu").numpy()
+    """Uninitialised float32 values, aligned to a cache line.
+
+    numpy asks for huge pages, which makes large gradients several times cheaper than torch's.
+    """
+    size = math.prod(shape)
+    if size < _HUGE_PAGES_FROM:
+        return torch.empty(shape, dtype=torch.float32, device="cpu").numpy()
+    buffer = np.empty(size + 16, np.float32)
+    skip = -buffer.ctypes.data % 64 // 4
+    return buffer[skip : skip + size].reshape(shape)

@@ -166,6 +166,12 @@ def count_true(builder: Any, mask: Any) -> Any:
     return builder.ctpop(builder.zext(builder.bitcast(mask, ir.IntType(WIDTH)), ir.IntType(64)))
 
 
+@instruction(LANES, LANES, types.int32)
+def lane(builder: Any, value: Any, index: Any) -> Any:
+    """One lane's value in every lane."""
+    return broadcast(builder, builder.extract_element(value, index))
+
+
 @instruction(types.float32, LANES)
 def total(builder: Any, value: Any) -> Any:
     """The sum of the lanes, in a fixed order."""

@@ -1,4 +1,4 @@
-"""Moving lanes to and from contiguous arrays. Offsets count elements, whatever the array's shape."""
+"""Moving lanes to and from contiguous arrays. Offsets count elements, whatever the shape."""
 
 from collections.abc import Callable
 from typing import Any
