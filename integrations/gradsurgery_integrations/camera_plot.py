@@ -26,6 +26,7 @@ def plot_cameras(poses: Any, regimes: Regimes) -> Figure:
         capture.positions, estimate_up(capture) if regimes.up is None else regimes.up
     )
     positions = capture.positions @ frame.T
+    positions[:, 2] -= np.median(positions[regimes.labels == 0, 2])
     reach = 0.03 * np.ptp(np.quantile(positions, [0.02, 0.98], axis=0), axis=0).max()
     sight = None if capture.axes is None else reach * capture.axes[:, 2] @ frame.T
 

@@ -18,9 +18,10 @@ def split_scene(scene: "Scene", grouping: str = "auto") -> Regimes:
     file, or name patterns such as `near=*street*,far=*aerial*`.
     """
     names = [view.name for view in scene.views]
-    geometry = {"depths": [view.depth for view in scene.views], "points": scene.points}
     options = _options(grouping, names)
-    return split_cameras(scene.poses, names=names, **geometry, **options)
+    return split_cameras(
+        scene.poses, depths=scene.depths, points=scene.points, names=names, **options
+    )
 
 
 def _options(grouping: str, names: list[str]) -> dict[str, Any]:

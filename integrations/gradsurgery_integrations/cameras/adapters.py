@@ -16,7 +16,8 @@ def poses_of(cameras: Any) -> Floats:
     converted to an array as it is.
     """
     if hasattr(cameras, "parser") and hasattr(cameras, "indices"):
-        return poses_of(cameras.parser)[np.asarray(cameras.indices)]
+        chosen: Floats = poses_of(cameras.parser)[np.asarray(cameras.indices)]
+        return chosen
     if hasattr(cameras, "camtoworlds"):
         return as_floats(cameras.camtoworlds, "camtoworlds")
     if hasattr(cameras, "camera_to_worlds"):

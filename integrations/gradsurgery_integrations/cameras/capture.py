@@ -30,7 +30,7 @@ class Capture:
 def read_capture(cameras: Any, depths: Any = None, points: Any = None) -> Capture:
     """Check what a user passed, and put it in one form."""
     poses = poses_of(cameras)
-    if poses.shape[1:] not in ((4, 4), (3, 4), (3,)):
+    if poses.size and poses.shape[1:] not in ((4, 4), (3, 4), (3,)):
         raise ValueError(
             "expected (N, 4, 4) or (N, 3, 4) camera-to-world matrices or (N, 3) positions, "
             f"found shape {poses.shape}"

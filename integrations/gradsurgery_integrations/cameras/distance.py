@@ -118,5 +118,5 @@ def surrounds(offsets: Floats) -> bool:
     """Whether cameras at these offsets from a spot stand all around it at one distance."""
     radii = np.linalg.norm(offsets, axis=1)
     directions = unit(offsets)
-    around = np.linalg.eigvalsh(np.cov(directions.T, bias=True))[1] > 0.22
+    around = np.linalg.eigvalsh(np.cov(directions.T, bias=True))[1] > 0.22  # a circle has 0.5
     return bool(len(radii) >= 6 and around and spread(radii) < 0.12 * np.median(radii))

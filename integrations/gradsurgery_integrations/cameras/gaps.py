@@ -170,9 +170,13 @@ def _along(height: Height, positions: Floats) -> Iterator[Gap]:
         if clarity[best] < 1.5:
             return
         clarity[int(0.8 * best) : best + 1 + (len(ordered) - best) // 5] = 0
-        gap = _settled(height, heights, (ordered[best - 1] + ordered[best]) / 2, positions)
+        gap = _settled(height, heights, _between(ordered[:best], ordered[best:]), positions)
         if gap is not None:
             yield gap
+
+
+def _between(lower: Floats, upper: Floats) -> float:
+    return float(np.quantile(lower, 0.85) + np.quantile(upper, 0.15)) / 2
 
 
 def _settled(height: Height, heights: Floats, cut: float, positions: Floats) -> Gap | None:
@@ -199,11 +203,10 @@ def _tilted(gap: Gap, positions: Floats) -> Gap:
             core = positions[members][np.abs(heights - np.median(heights)) <= 3 * scale * gap.rise]
             scatter += np.cov(core.T, bias=True) / scale**2
             centres.append(core.mean(axis=0))
+        scatter += 1e-12 * np.trace(scatter) * np.eye(3)
         up = unit(np.linalg.solve(scatter, centres[1] - centres[0]))
         heights = positions @ up
-        cut = (
-            float(np.quantile(heights[~gap.above], 0.9) + np.quantile(heights[gap.above], 0.1)) / 2
-        )
+        cut = _between(heights[~gap.above], heights[gap.above])
         tilted = _settled(Height(up), heights, cut, positions)
         if tilted is None or tilted.clarity <= gap.clarity:
             break

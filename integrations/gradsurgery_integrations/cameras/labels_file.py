@@ -2,6 +2,7 @@
 
 import csv
 import posixpath
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
@@ -35,9 +36,16 @@ def read_labels(path: Path, names: Sequence[str]) -> list[str] | list[int]:
             f"{path} has no label for {len(missing)} of {len(names)} images, such as "
             f"{missing[0]!r}; expected a header 'name,label' and a row for each image"
         )
+    unprintable = next((label for label in table.values() if not label.isprintable()), None)
+    if unprintable is not None:
+        raise ValueError(f"{path}: the label {unprintable[:40]!r} holds a control character")
     spellings: dict[str, str] = {}
-    labels = [spellings.setdefault(table[i].casefold(), table[i]) for i in range(len(names))]
-    return [int(label) for label in labels] if all(map(str.isdecimal, labels)) else labels
+    labels = [
+        spellings.setdefault(_meaning(table[i]), table[i].rstrip(".")) for i in range(len(names))
+    ]
+    if all(re.fullmatch(r"-?\d+(\.0*)?", label) for label in spellings):
+        return [int(_meaning(label).partition(".")[0]) for label in labels]
+    return labels
 
 
 class _Images:
@@ -60,6 +68,11 @@ class _Images:
             return self._by_ending[name.casefold()]
         whole = (ending for ending in _endings(name.casefold()) if ending in self._folded)
         return self._by_ending.get(next(whole, ""), [])
+
+
+def _meaning(label: str) -> str:
+    """Spellings that must not make separate regimes get the same key."""
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
 
 
 def _normal(name: str) -> str:
@@ -86,7 +99,7 @@ def _read_table(path: Path, images: _Images) -> dict[int, str]:
             raise ValueError(f"{path}, line {line}: {name!r} could be {first!r} or {second!r}")
         if matches and not label:
             raise ValueError(f"{path}, line {line}: {name!r} has an empty label")
-        if matches and table.setdefault(matches[0], label).casefold() != label.casefold():
+        if matches and _meaning(table.setdefault(matches[0], label)) != _meaning(label):
             raise ValueError(
                 f"{path}, line {line}: {name!r} is {label!r} here and {table[matches[0]]!r} above"
             )
@@ -98,7 +111,7 @@ def _read_rows(path: Path) -> tuple[list[Row], int, int]:
     if not path.is_file():
         raise FileNotFoundError(f"there is no labels file at {path}")
     try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
+        lines = path.read_text(encoding="utf-8-sig").splitlines(keepends=True)
         readings = [_parse(lines, delimiter) for delimiter in ",;\t|"]
     except (UnicodeDecodeError, csv.Error) as error:
         raise ValueError(f"{path} is not a UTF-8 CSV file ({error}); save it as one") from None

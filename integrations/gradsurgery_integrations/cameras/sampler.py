@@ -74,7 +74,7 @@ class AltitudeBalancedSampler:
             self._planner = planner(len(self.regimes.labels), *sizes)
         self._planned: deque[Step] = deque()
         self._prefetched: deque[Step] = deque()
-        self._tracked = False
+        self._tracking: object | None = None  # identifies the live call of `track`
         self._position_known = True
         if ratio is not None:
             self.ratio = ratio
@@ -107,7 +107,7 @@ class AltitudeBalancedSampler:
     def __iter__(self) -> Iterator[list[int]]:
         while True:
             step = self._advance()
-            if self._tracked:
+            if self._tracking is not None:
                 self._prefetched.append(step)
             else:
                 self._position_known = False
@@ -123,11 +123,17 @@ class AltitudeBalancedSampler:
             raise ValueError("track needs a DataLoader built with batch_sampler=this sampler")
         if not getattr(loader, "in_order", True):
             raise ValueError("track needs batches in order; leave the DataLoader's in_order=True")
-        self._planned.extendleft(reversed(self._prefetched))
-        self._prefetched.clear()
-        self._tracked = self._position_known = True
-        for batch in loader:
-            yield self._own_views(self._prefetched.popleft()), batch
+        self._stop_tracking()
+        self._tracking = ticket = object()
+        self._position_known = True
+        try:
+            for batch in loader:
+                yield self._own_views(self._prefetched.popleft()), batch
+                if self._tracking is not ticket:
+                    raise ValueError("the sampler was reloaded or tracked anew; start a new loop")
+        finally:
+            if self._tracking is ticket:
+                self._stop_tracking()
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data that continues the sequence exactly. Loads with `weights_only=True`."""
@@ -157,8 +163,8 @@ class AltitudeBalancedSampler:
                     f"but this sampler has {ours!r}"
                 )
         self._planner.load_state_dict(state["planner"])
+        self._stop_tracking()
         self._planned = deque(state["planned"])
-        self._prefetched.clear()
         self._position_known = True
 
     def _setup(self) -> dict[str, Any]:
@@ -174,6 +180,11 @@ class AltitudeBalancedSampler:
         if self.pairing == "active":  # each rank has its own losses
             setup["rank"] = self.rank
         return setup
+
+    def _stop_tracking(self) -> None:
+        self._planned.extendleft(reversed(self._prefetched))
+        self._prefetched.clear()
+        self._tracking = None
 
     def _advance(self) -> Step:
         if not self._planned:

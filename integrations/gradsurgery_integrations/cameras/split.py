@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from .arrays import Floats, Ints
-from .auto import find_regimes, lowest_layer
+from .auto import find_regimes
 from .capture import Capture, read_capture
 from .clustering import distance_modes, gaussian_mixture, kmeans
 from .distance import log_depths
 from .labelled import Patterns, labels_from_patterns, regimes_from_labels
+from .layers import lowest_layer
 from .regimes import MAX_REGIMES, Regimes, bimodality, ranked
 from .vertical import estimate_up
 
@@ -89,8 +90,9 @@ def _given(labels: Any, capture: Capture | None) -> Regimes:
 
 def _median(capture: Capture, groups: int) -> Regimes:
     radii = np.linalg.norm(capture.positions - capture.positions.mean(axis=0), axis=1)
-    # By rank, so that cameras at one distance, as on an orbit, still fill every group.
-    ranks = radii.argsort(kind="stable").argsort() * groups // len(radii)
+    ranks = np.searchsorted(np.quantile(radii, np.arange(1, groups) / groups), radii)
+    if not ranks.any():  # most cameras tie for the furthest, as on an exact orbit
+        ranks = radii.argsort(kind="stable").argsort() * groups // len(radii)
     where = "the median" if groups == 2 else "quantiles of"
     return ranked(ranks, f"split at {where} distance to the cameras' centroid", radii)
 

@@ -14,8 +14,8 @@ def estimate_up(capture: Capture, hint: Floats | None = None) -> Floats:
     """
     capture = capture.subset(sample_indices(len(capture), 2000))
     options = np.eye(3) if capture.axes is None else _level_to(capture.axes[:, 0])
-    if hint is not None and np.linalg.norm(options @ hint) > 0.7:
-        return unit(options.T @ options @ hint)
+    if hint is not None:  # one that the cameras contradict outright means portrait photos
+        return unit(options.T @ options @ hint) if np.linalg.norm(options @ hint) > 0.7 else hint
     up: Floats = principal_axes(_core(capture.positions) @ options.T)[0] @ options
     return -up if capture.axes is not None and lean(capture.axes, up) < 0 else up
 
