@@ -76,3 +76,5 @@ class TrainCommand:
         print_table(score_table(metrics))
         print(f"{metrics['gaussians']:,} Gaussians, {metrics['seconds']:.1f} s of training.")
         print(f"Splats: {self.out / job.PLY}\nReport: {self.out / job.REPORT}")
+        if any(origin := metrics["ply_origin"]):
+            print(f"The scene is georeferenced: add {origin} to the splats for its coordinates.")

@@ -60,6 +60,8 @@ def train_to_folder(
         _train_with_checkpoints(run, out / CHECKPOINT, on_step, log)
     metrics = run.metrics()
     write_ply(run.trainer, out / PLY)
+    # A PLY holds float32, too coarse for map coordinates: georeferenced scenes load shifted.
+    metrics["ply_origin"] = run.trainer.capture.scene.origin.tolist()
     write_renders(run.trainer, metrics, out / RENDERS)
     write_json(out / METRICS, metrics)
     write_run_report(run.trainer, metrics, out / REPORT)

@@ -14,10 +14,11 @@ from gradsurgery import ReconciledOptimizer, VarianceEstimator
 from gradsurgery_integrations.training.randomness import Randomness
 from gradsurgery_integrations.training.trainer import Trainer
 
+_PAIRS = 16
 _VIEWS_PER_REGIME = 32
 
 
-def conflict_rates(trainer: Trainer, pairs: int = 8) -> dict[str, float]:
+def conflict_rates(trainer: Trainer) -> dict[str, float]:
     """For each tensor, the share of pairs of views whose gradients point against each other.
 
     A pair is two views of different regimes, or any two views where there is one regime.
@@ -26,7 +27,7 @@ def conflict_rates(trainer: Trainer, pairs: int = 8) -> dict[str, float]:
     regimes = list(trainer.capture.by_regime(trainer.capture.train).values())
     rates = defaultdict(list)
     with _probing(trainer) as draw:
-        for _ in range(pairs):
+        for _ in range(_PAIRS):
             if len(regimes) == 1:
                 pair = draw.sample(regimes[0], 2)
             else:
@@ -46,17 +47,17 @@ def variance_split(trainer: Trainer) -> dict[str, Any] | None:
     regimes = {name: views for name, views in regimes.items() if len(views) > 1}
     if len(regimes) < 2:
         return None
-    estimator = VarianceEstimator()
+    estimator = VarianceEstimator({name: len(views) for name, views in regimes.items()})
     parameters = [value for group in trainer.optimizer.param_groups for value in group["params"]]
     with _probing(trainer) as draw:
         for name, views in regimes.items():
-            # With replacement, because the estimator's bias correction assumes independent draws.
-            for index in draw.choices(views, k=min(_VIEWS_PER_REGIME, 4 * len(views))):
+            for index in draw.sample(views, min(_VIEWS_PER_REGIME, len(views))):
                 trainer.view_loss(index)[1].backward()
                 estimator.add(name, [parameter.grad for parameter in parameters])
                 trainer.optimizer.zero_grad()
     split = estimator.result()
-    return {**asdict(split), "groups_matter": split.groups_matter, "verdict": split.verdict}
+    derived = ("one_view", "random_pair", "groups_matter", "verdict")
+    return asdict(split) | {name: getattr(split, name) for name in derived}
 
 
 @contextmanager

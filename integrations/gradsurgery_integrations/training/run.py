@@ -28,10 +28,10 @@ class Run:
         self._evaluations, self._diagnose = evaluations, diagnose
 
     def warm_up(self) -> None:
-        """Load the photos and compile the kernels, off the clock."""
+        """Off the clock: load the photos, compile the kernels, and fail early if a step would."""
         capture = self.trainer.capture
         capture.photos.preload(capture.train + capture.scored)
-        probes.conflict_rates(self.trainer, pairs=1)
+        rehearse(capture, self.trainer.settings)
 
     def advance(self, pause: Callable[[], bool] = lambda: False) -> None:
         """Train up to the next evaluation and make it, unless `pause` stops training first."""
@@ -79,6 +79,11 @@ class Run:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.trainer.load_state_dict(state["trainer"])
         self.history = state["history"]
+
+
+def rehearse(capture: Capture, settings: Settings) -> None:
+    """Take one step on a model that is thrown away."""
+    Trainer(capture, settings).train_until(1)
 
 
 def identify(capture: Capture, settings: Settings) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsurgery import ReconciledOptimizer
+from gradsurgery import ReconciledOptimizer, make_rule
 from gradsurgery_integrations.cameras import AltitudeBalancedSampler
 from gradsurgery_integrations.losses import photometric_loss
 from gradsurgery_integrations.splatting import late_decay, scale_to_batch
@@ -45,9 +45,8 @@ class Trainer:
             self.backbone = build_backbone(settings.budget.backbone, self._setup())
         if recipe.batch_betas:
             scale_to_batch(self.backbone.optimizers, recipe.views_per_step, lr=False)
-        self.optimizer = ReconciledOptimizer(
-            self.backbone.optimizers, recipe.rule, recipe.scope, **recipe.rule_arguments()
-        )
+        rule = make_rule(recipe.rule, **recipe.rule_arguments())
+        self.optimizer = ReconciledOptimizer(self.backbone.optimizers, rule, recipe.scope)
 
     def _setup(self) -> Setup:
         capture = self.capture

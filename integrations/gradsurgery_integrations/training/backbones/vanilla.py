@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.functional import pad
@@ -71,7 +70,7 @@ class Vanilla:
             params["quats"],
             params["scales"].exp(),
             params["opacities"].sigmoid(),
-            torch.cat([params["sh0"], params["shN"]], dim=1) if self.sh_degree else params["sh0"],
+            (params["sh0"], params["shN"]) if self.sh_degree else params["sh0"],
             antialiased=self.setup.recipe.antialiased,
             sh_degree=self.sh_degree,
         )

@@ -14,10 +14,9 @@ from gradsurgery_integrations.training.capture import Capture
 from gradsurgery_integrations.training.comparison.summary import COMPARISON_VERSION, summarise
 from gradsurgery_integrations.training.comparison.workers import run_tasks
 from gradsurgery_integrations.training.recipes import require
-from gradsurgery_integrations.training.run import METRICS_VERSION, identify
+from gradsurgery_integrations.training.run import METRICS_VERSION, identify, rehearse
 from gradsurgery_integrations.training.settings import Settings
 from gradsurgery_integrations.training.storage import read_json, require_folder, write_json
-from gradsurgery_integrations.training.trainer import Trainer
 
 
 def compare(
@@ -48,7 +47,7 @@ def compare(
             if not path.exists():
                 missing[path] = settings
     for settings in {replace(settings, seed=0): None for settings in missing.values()}:
-        Trainer(capture, settings)  # a mistake in the last variant should not surface hours later
+        rehearse(capture, settings)  # a mistake in the last variant should not surface hours later
     tasks = [(settings, path) for path, settings in missing.items()]
     for done, _ in enumerate(run_tasks(capture, tasks, jobs), seeds * len(variants) - len(tasks)):
         on_run(done + 1)
