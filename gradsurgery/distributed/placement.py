@@ -1,0 +1,136 @@
+"""Finds out, without communicating, how each parameter is spread over the ranks."""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+_DECLARATIONS = (None, "replicated", "sharded", "local")
+
+
+def is_dtensor(tensor: Any) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    #: How many different pieces the ranks hold: one if each has it all.
+    pieces: int
+    #: Whether it falls to us to average the ranks' gradients.
+    averaged: bool
+
+
+@dataclasses.dataclass
+class Topology:
+    group: Any
+    placements: list[Placement]
+    modules: list[DistributedDataParallel]
+
+
+class Distribution:
+    """What the user declared, and the DDP modules that hold the parameters."""
+
+    def __init__(self, declared: str | None, group: Any) -> None:
+        if declared not in _DECLARATIONS:
+            raise ValueError(f"Expected distributed in {_DECLARATIONS}, found {declared!r}.")
+        self.declared, self.group = declared, group
+        self._modules: list[weakref.ref[DistributedDataParallel]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_modules": None}
+
+    def topology(self, parameters: Sequence[Tensor], *, needs_whole: bool) -> Topology | None:
+        """None if this rank is on its own. `needs_whole` is False for the linear rules."""
+        if self.declared == "local":
+            return None
+        if not (dist.is_available() and dist.is_initialized()):
+            if self.group is not None:
+                raise RuntimeError(
+                    "A process_group was given, but torch.distributed is not set up."
+                )
+            return None
+        if dist.get_world_size() == 1 and not any(map(is_dtensor, parameters)):
+            return None
+        modules, in_ddp = self._ddp_modules(parameters, search=self._modules is None)
+        unknown = [
+            each for each in parameters if id(each) not in in_ddp and _is_plain_and_trained(each)
+        ]
+        if unknown and self.declared is None:
+            if not needs_whole and not modules:
+                return None
+            modules, in_ddp = self._ddp_modules(parameters, search=True)
+            if needs_whole and any(id(each) not in in_ddp for each in unknown):
+                raise RuntimeError(
+                    "torch.distributed is running, but some parameters are neither in a DDP module "
+                    "nor DTensors. Say what they are: distributed='sharded' if each rank holds a "
+                    "part (as gsplat does), 'replicated' if each holds a copy, or 'local' if the "
+                    "ranks train on their own."
+                )
+        group = self._group_of(modules)
+        size = dist.get_world_size(group)
+        placements = [self._place(each, id(each) in in_ddp, size) for each in parameters]
+        return Topology(group, placements, modules)
+
+    def _place(self, parameter: Any, in_ddp: bool, size: int) -> Placement:
+        if not is_dtensor(parameter):
+            sharded = self.declared == "sharded" and not in_ddp
+            return Placement(size if sharded else 1, in_ddp or self.declared == "replicated")
+        mesh = parameter.device_mesh
+        if size % mesh.size() or (mesh.size() != size and self.group is None):
+            raise RuntimeError(
+                f"A parameter's device mesh has {mesh.size()} of the {size} ranks. Pass the ranks "
+                "that share these parameters as process_group=."
+            )
+        split = [
+            mesh.size(i) for i, how in enumerate(parameter.placements) if not how.is_replicate()
+        ]
+        return Placement(math.prod(split), averaged=False)
+
+    def _group_of(self, modules: Sequence[DistributedDataParallel]) -> Any:
+        groups = [module.process_group for module in modules]
+        if self.group is not None:
+            groups.append(self.group)
+        if len({tuple(dist.get_process_group_ranks(group)) for group in groups}) > 1:
+            raise RuntimeError(
+                "The parameters belong to different process groups. Wrap them apart."
+            )
+        return groups[0] if groups else None
+
+    def _ddp_modules(
+        self, parameters: Sequence[Tensor], *, search: bool
+    ) -> tuple[list[DistributedDataParallel], set[int]]:
+        """A parameter does not know its module, so once the modules are sought among all objects."""
+        if search:
+            found = [
+                each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)
+            ]
+        else:
+            found = [module for each in self._modules or () if (module := each()) is not None]
+        ours = {id(parameter): index for index, parameter in enumerate(parameters)}
+        held = [
+            (module, [id(each) for each in synced_parameters(module)])
+            for module in found
+            if hasattr(module, "reducer")
+        ]
+        held = [(module, keys) for module, keys in held if not ours.keys().isdisjoint(keys)]
+        # Every rank must meet the modules in the same order.
+        held.sort(key=lambda entry: min(ours[key] for key in entry[1] if key in ours))
+        self._modules = [weakref.ref(module) for module, _ in held]
+        return [module for module, _ in held], {key for _, keys in held for key in keys}
+
+
+def synced_parameters(module: DistributedDataParallel) -> list[Tensor]:
+    ignored = module.parameters_to_ignore
+    return [each for name, each in module.module.named_parameters() if name not in ignored]
+
+
+def _is_plain_and_trained(parameter: Tensor) -> bool:
+    return parameter.requires_grad and not is_dtensor(parameter)

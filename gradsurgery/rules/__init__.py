@@ -1,0 +1,42 @@
+"""One file per rule. Each registers itself, so a new file is all that a new rule needs."""
+
+import importlib
+import pkgutil
+
+from gradsurgery.rules.base import (
+    SCOPES,
+    CoordinateRule,
+    GramRule,
+    LinearRule,
+    RandomRule,
+    Rule,
+    Scope,
+)
+from gradsurgery.rules.groups import Groups, Round
+from gradsurgery.rules.registry import (
+    available_rules,
+    make_rule,
+    register_rule,
+    resolve_scope,
+    rule_class,
+)
+
+__all__ = [
+    "SCOPES",
+    "CoordinateRule",
+    "GramRule",
+    "Groups",
+    "LinearRule",
+    "RandomRule",
+    "Round",
+    "Rule",
+    "Scope",
+    "available_rules",
+    "make_rule",
+    "register_rule",
+    "resolve_scope",
+    "rule_class",
+]
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

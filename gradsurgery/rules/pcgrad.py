@@ -1,0 +1,51 @@
+"""Projecting conflicting gradients."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from gradsurgery.rules.base import GramRule, RandomRule
+from gradsurgery.rules.groups import Groups, Round
+from gradsurgery.rules.registry import register_rule
+from gradsurgery.rules.symmetric import projection_weights
+from gradsurgery.solvers.geometry import (
+    squared_norms,
+)
+
+
+@register_rule("pcgrad")
+class PCGrad(RandomRule, GramRule):
+    """Projects each gradient away from the others one after another, and sums the results.
+
+    Args:
+        seed: Seeds the order of the projections, which matters from three groups on.
+    """
+
+    formula = "Σ pᵢ; pᵢ starts as gᵢ and loses min(pᵢ·gⱼ, 0) gⱼ / ‖gⱼ‖² for each j in random order"
+    paper = "Yu et al. 2020, arXiv:2001.06782"
+    cost = "closed form for two groups, else K steps"
+    output_scale = "sum"
+    promises = (
+        "scale_equivariant",
+        "non_conflicting_pair",
+        "linear_when_aligned",
+        "sync_free_pair",
+    )
+
+    def begin(self, round: Round) -> None:
+        if len(round.names) > 2:
+            super().begin(round)
+
+    def weigh(self, gram: Tensor, groups: Groups) -> Tensor:
+        squares = squared_norms(gram)
+        if groups.count == 2:
+            return projection_weights(gram.clamp(max=0), squares)
+        identity = torch.eye(groups.count, dtype=gram.dtype, device=gram.device)
+        # Row i holds the weights that make up the i-th projected gradient.
+        projected = identity.expand_as(gram)
+        along = gram / squares.unsqueeze(-1)
+        for others in self.orders_of_others(groups):
+            overlap = (projected * along.index_select(1, others)).sum(-1, keepdim=True)
+            projected = projected - overlap.clamp(max=0) * identity[others]
+        return projected.sum(-2)

@@ -1,0 +1,41 @@
+"""Unconflicting projection of gradients."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from gradsurgery.rules.groups import Groups
+from gradsurgery.rules.preference import PreferenceRule
+from gradsurgery.rules.registry import register_rule
+from gradsurgery.solvers.geometry import (
+    squared_norms,
+    times,
+)
+from gradsurgery.solvers.least_norm import project_on_dual_cone
+
+
+@register_rule("upgrad")
+class UPGrad(PreferenceRule):
+    """Projects each gradient on the cone of directions that conflict with none, and averages.
+
+    Args:
+        preference: Weights for that average, by name or in order.
+    """
+
+    formula = "Σ π(gᵢ) / K, π the projection on {d : gⱼ·d ≥ 0 for all j}"
+    paper = "Quinton and Rey 2024, arXiv:2406.16232"
+    cost = "closed form for two groups, else K quadratic programs"
+    output_scale = "mean"
+    promises = (
+        "scale_equivariant",
+        "permutation_invariant",
+        "non_conflicting",
+        "linear_when_aligned",
+        "sync_free_pair",
+    )
+
+    def weigh(self, gram: Tensor, groups: Groups) -> Tensor:
+        shares = groups.shares(self.preference)
+        if groups.count == 2:
+            return shares - times(gram.clamp(max=0), shares) / squared_norms(gram)
+        return project_on_dual_cone(gram, shares.diag_embed()).sum(-2)

@@ -1,0 +1,55 @@
+"""The linear rules' total, which takes each group in as it arrives."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from gradsurgery.layout import add_into
+from gradsurgery.rules import LinearRule
+
+
+class RunningSum:
+    """Adds in the order in which repeated `backward()` calls do, so it rounds as they do."""
+
+    def __init__(self, start: list[Tensor | None], rule: LinearRule) -> None:
+        self.totals, self.rule = start, rule
+        self._reached = [0] * len(start)
+        self._narrow: dict[int, torch.dtype] = {}
+
+    def add(self, gradients: Sequence[Tensor | None], *, owned: bool = True) -> None:
+        """Tensors that are not `owned` are left as they are."""
+        into, added = [], []
+        for index, gradient in enumerate(gradients):
+            if gradient is None:
+                continue
+            self._reached[index] += 1
+            total = self.totals[index]
+            if total is None or total.is_sparse or gradient.is_sparse:
+                self.totals[index] = add_into(total, gradient if owned else gradient.clone())
+                continue
+            if total.itemsize == 2 and self.rule.factor(2) != 1:
+                # A half-precision sum could overflow where the mean does not.
+                total = self.totals[index] = total.float()
+                self._narrow[index] = gradient.dtype
+            into.append(total)
+            added.append(gradient)
+        if into:
+            torch._foreach_add_(into, added)
+
+    def result(self, group_count: int, summed: Collection[int] = ()) -> list[Tensor | None]:
+        """The totals, scaled unless one group alone reached them or they are to be `summed`."""
+        factor = self.rule.factor(group_count)
+        if factor != 1:
+            scaled = [
+                total
+                for index, total in enumerate(self.totals)
+                if total is not None and self._reached[index] > 1 and index not in summed
+            ]
+            if scaled:
+                torch._foreach_mul_(scaled, factor)
+        for index, dtype in self._narrow.items():
+            self.totals[index] = self.totals[index].to(dtype)  # type: ignore[union-attr]
+        return self.totals

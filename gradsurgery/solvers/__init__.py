@@ -1,0 +1,1 @@
+"""Exact, batched solvers for the small problems that rules pose. Each is bounded in time."""

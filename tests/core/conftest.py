@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture(params=["fused", "torch"])
+def kernels(request, monkeypatch):
+    monkeypatch.setenv("GRADSURGERY_KERNELS", request.param)
