@@ -46,14 +46,16 @@ class Trainer:
         if recipe.batch_betas:
             scale_to_batch(self.backbone.optimizers, recipe.views_per_step, lr=False)
         rule = make_rule(recipe.rule, **recipe.rule_arguments())
-        self.optimizer = ReconciledOptimizer(self.backbone.optimizers, rule, recipe.scope)
+        self.optimizer = ReconciledOptimizer(
+            self.backbone.optimizers, rule, recipe.scope, per_row=self.backbone.per_row
+        )
 
     def _setup(self) -> Setup:
         capture = self.capture
         cap = self.settings.budget.cap(capture.device.type)
-        positions = torch.stack([capture.cameras[index].position for index in capture.train])
+        cameras = [capture.cameras[index] for index in capture.train]
         points, colors = initial_points(capture, cap)
-        return Setup(points, colors, positions, self.settings.recipe, self.schedule, cap)
+        return Setup(points, colors, cameras, self.settings.recipe, self.schedule, cap)
 
     @property
     def finished(self) -> bool:

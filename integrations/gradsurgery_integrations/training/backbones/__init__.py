@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 # Named rather than imported, so that listing them imports neither torch nor gsplat.
 BACKBONES = {
     "vanilla": f"{__name__}.vanilla:Vanilla",
+    "pixel": f"{__name__}.pixel:Pixel",
 }
 
 

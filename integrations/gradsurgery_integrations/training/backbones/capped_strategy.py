@@ -9,7 +9,7 @@ import torch
 from gsplat import DefaultStrategy
 from torch import Tensor
 
-from gradsurgery_integrations.training.backbones.parts import strongest
+from gradsurgery_integrations.training.backbones.parts import drawn, screen_gradients, strongest
 
 
 @dataclass
@@ -20,11 +20,7 @@ class CappedStrategy(DefaultStrategy):  # type: ignore[misc]
 
     def view_statistics(self, info: dict[str, Any]) -> tuple[Tensor, Tensor]:
         """What one view adds to each Gaussian's sum of gradient norms, and to its divisor."""
-        gradient, radii = info["means2d"].grad[0], info["radii"][0]
-        norms = torch.hypot(
-            gradient[:, 0] * (info["width"] / 2), gradient[:, 1] * (info["height"] / 2)
-        )
-        return norms, torch.minimum(radii[:, 0], radii[:, 1]) > 0
+        return screen_gradients(info), drawn(info)
 
     def _update_state(
         self, params: Any, state: dict[str, Any], info: dict[str, Any], packed: bool = False

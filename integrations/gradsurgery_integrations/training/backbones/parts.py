@@ -66,6 +66,18 @@ def rasterize(
     return Rendering(rgb.squeeze(0), alpha.squeeze(0), info)
 
 
+def drawn(info: dict[str, Any]) -> Tensor:
+    """Which Gaussians the rasterizer did not cull."""
+    radii = info["radii"][0]
+    return torch.minimum(radii[:, 0], radii[:, 1]) > 0
+
+
+def screen_gradients(info: dict[str, Any]) -> Tensor:
+    """The norm of each Gaussian's gradient by its position, on a screen from -1 to 1."""
+    gradient = info["means2d"].grad[0]
+    return torch.hypot(gradient[:, 0] * (info["width"] / 2), gradient[:, 1] * (info["height"] / 2))
+
+
 def replace_parameters(
     params: MutableMapping[str, Parameter],
     optimizers: Mapping[str, Optimizer],

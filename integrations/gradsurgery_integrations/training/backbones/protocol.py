@@ -24,7 +24,7 @@ class Setup:
 
     points: Tensor  # (P, 3), with 4 <= P <= max_gaussians
     colors: Tensor  # (P, 3) in 0..1
-    camera_positions: Tensor  # (V, 3), of the training views
+    cameras: list[Camera]  # of the training views
     recipe: Recipe
     schedule: Schedule
     max_gaussians: int
@@ -47,6 +47,10 @@ class Backbone(Protocol):
     @property
     def optimizers(self) -> Mapping[str, Optimizer]:
         """Adam optimizers by name. The objects stay the same; their parameters may be replaced."""
+
+    @property
+    def per_row(self) -> tuple[str, ...]:
+        """The optimizers that row scope takes row by row. Empty if that is all of them."""
 
     @property
     def gaussians(self) -> int:

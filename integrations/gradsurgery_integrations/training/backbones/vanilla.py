@@ -18,6 +18,7 @@ from gradsurgery_integrations.training.camera import Camera
 
 class Vanilla:
     strategy_class: type[CappedStrategy] = CappedStrategy
+    per_row = ()
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
