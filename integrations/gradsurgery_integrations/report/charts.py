@@ -42,7 +42,8 @@ def psnr_curves(panels: Mapping[str, Curves]) -> Figure:
 
 
 def _draw_curves(axes: Axes, curves: Curves) -> None:
-    styles = cycle((dashes, f"C{color}") for dashes in ("-", "--", ":") for color in range(10))
+    colors = ("C1", "C0", *(f"C{i}" for i in range(2, 10)))  # near is orange, as among the cameras
+    styles = cycle((dashes, color) for dashes in ("-", "--", ":") for color in colors)
     for (renders, seeds), (dashes, color) in zip(curves.values(), styles, strict=False):
         values = np.array(seeds)
         axes.plot(renders, values.mean(axis=0), dashes, color=color, marker="o", markersize=3)

@@ -1,6 +1,16 @@
 """Glue for Gaussian splatting trainers that render several views per step. Imports torch only."""
 
+from gradsurgery_integrations.splatting.batches import view_batches
+from gradsurgery_integrations.splatting.inria import StepViews, current_optimizer
 from gradsurgery_integrations.splatting.step_size import late_decay, scale_to_batch
 from gradsurgery_integrations.splatting.strategy import MultiViewStrategy, multi_view
 
-__all__ = ["MultiViewStrategy", "late_decay", "multi_view", "scale_to_batch"]
+__all__ = [
+    "MultiViewStrategy",
+    "StepViews",
+    "current_optimizer",
+    "late_decay",
+    "multi_view",
+    "scale_to_batch",
+    "view_batches",
+]

@@ -56,8 +56,9 @@ class Camera:
     def of(cls, view: View, frame: Frame, device: torch.device) -> Camera:
         pose = view.camera_to_world.copy()
         pose[:3, 3] = frame.from_world(pose[:3, 3])
-        # A street camera in a large scene sees things nearer than the usual near plane.
-        near = min(_NEAR_PLANE, 0.05 * view.depth / frame.radius) if view.depth else _NEAR_PLANE
+        # Gaussians beside a camera's plane smear over its whole image, so cull as 3DGS does: its
+        # 0.2 is about 4% of a COLMAP scene. But a street camera in a large scene sees nearer.
+        near = 0.04 * min(view.depth / frame.radius, 1.0) if view.depth else _NEAR_PLANE
 
         def tensor(array: Array) -> Tensor:
             return torch.tensor(array, dtype=torch.float32, device=device)

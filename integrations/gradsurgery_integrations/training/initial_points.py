@@ -38,7 +38,7 @@ def _along_rays(capture: Capture, count: int) -> tuple[Tensor, Tensor]:
         for coverage in (photo.alpha, photo.mask):
             weights = weights if coverage is None else weights * coverage
         cumulative = (weights.flatten().double() + 1e-9).cumsum(0)
-        draws = torch.rand(count // len(views), device=capture.device) * cumulative[-1]
+        draws = torch.rand(count // len(views), device=capture.device).double() * cumulative[-1]
         pixels = torch.searchsorted(cumulative, draws)
         centres = torch.stack([pixels % camera.width, pixels // camera.width], dim=1) + 0.5
         rays = pad(centres, (0, 1), value=1.0) @ camera.intrinsics[0].inverse().T

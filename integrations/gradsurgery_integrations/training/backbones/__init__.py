@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 BACKBONES = {
     "vanilla": f"{__name__}.vanilla:Vanilla",
     "pixel": f"{__name__}.pixel:Pixel",
+    "scaffold": f"{__name__}.scaffold:Scaffold",
 }
 
 

@@ -1,0 +1,119 @@
+"""Scaffold-GS as a backbone of the training loop."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from gradsurgery_integrations.training.backbones import parts
+from gradsurgery_integrations.training.backbones.protocol import Rendering, Setup
+from gradsurgery_integrations.training.backbones.scaffold import anchors, decoding
+from gradsurgery_integrations.training.backbones.scaffold.decoding import GAUSSIANS_PER_ANCHOR, E_
+from gradsurgery_integrations.training.backbones.scaffold.statistics import Statistics
+from gradsurgery_integrations.training.camera import Camera
+
+_VOLUME_WEIGHT = 1e-3
+
+
+class Scaffold:
+    per_row = ("features", "offsets", "offset_scales", "scales")
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.max_anchors = setup.max_gaussians // GAUSSIANS_PER_ANCHOR
+        initial, self.voxel = anchors.initial_anchors(
+            setup.points, max(1, int(self.max_anchors * E_("F", 0.5)))
+        )
+        initial |= {name: decoding.new_decoder(name).to(setup.points) for name in decoding.DECODERS}
+        self.params = {
+            name: Parameter(value, requires_grad=name != "anchors")
+            for name, value in initial.items()
+        }
+        self.optimizers = {name: parts.adam([self.params[name]]) for name in self.learning_rates(0)}
+        self.statistics = Statistics.zeros(self.params["anchors"])
+        self._watched: list[dict[str, Any]] = []
+
+    @property
+    def gaussians(self) -> int:
+        return len(self.params["anchors"]) * GAUSSIANS_PER_ANCHOR
+
+    def learning_rates(self, progress: float) -> dict[str, float]:
+        m = E_("M", 1)
+        return {
+            "features": 7.5e-3,
+            "offsets": E_("OL", 1e-2) * 0.01**progress,
+            "offset_scales": 7e-3,
+            "scales": 7e-3,
+            "opacity_mlp": m * 2e-3 * 0.01**progress,
+            "color_mlp": m * 8e-3 * (5e-5 / 8e-3) ** progress,
+            "shape_mlp": m * 4e-3,
+        }
+
+    def render(self, camera: Camera) -> Rendering:
+        gaussians = decoding.decode(self.params, camera.position)
+        rendering = parts.rasterize(camera, *gaussians, antialiased=self.setup.recipe.antialiased)
+        info = rendering.info | {"camera": camera, "decoded": gaussians.opacities.detach()}
+        # Not prod(), whose backward pass looks for zeros and so waits for the GPU.
+        x, y, z = gaussians.scales.unbind(1)
+        volume = torch.dot(x * y * z, parts.drawn(info).float())
+        return replace(rendering, info=info, penalty=_VOLUME_WEIGHT * volume)
+
+    def watch(self, rendering: Rendering, step: int) -> None:
+        if self.setup.schedule.refine_start <= step < self.setup.schedule.refine_stop:
+            rendering.info["means2d"].retain_grad()
+            self._watched.append(rendering.info)
+
+    @torch.no_grad()
+    def after_step(self, step: int) -> None:
+        for info in self._watched:
+            self.statistics.add(self.params["anchors"], info)
+        self._watched.clear()
+        schedule = self.setup.schedule
+        if (
+            schedule.scaled(1_500) < step < schedule.refine_stop
+            and step % schedule.refine_every == 0
+        ):
+            self._refine(views=schedule.refine_every * schedule.views_per_step)
+
+    def _refine(self, views: int) -> None:
+        kept = ~self.statistics.take_transparent(views)
+        if not kept.any():
+            kept = ~kept
+        room = self.max_anchors - int(kept.sum())
+        gradients = self.statistics.take_gradients(views)
+        grown = anchors.grown_anchors(self.params, gradients, self.voxel, room)
+
+        def resized(rows: Tensor) -> Tensor:
+            return torch.cat([rows[kept], rows.new_zeros(len(grown["anchors"]), *rows.shape[1:])])
+
+        values = {name: torch.cat([self.params[name][kept], new]) for name, new in grown.items()}
+        parts.replace_parameters(self.params, self.optimizers, values)
+        for name in self.per_row:
+            for moments in self.optimizers[name].state.values():
+                moments.update({key: resized(moments[key]) for key in moments.keys() - {"step"}})
+        self.statistics = Statistics(*map(resized, self.statistics))
+
+    def export(self) -> dict[str, Tensor]:
+        from gradsurgery_integrations.training.backbones.scaffold.baking import bake
+
+        return bake(self._detached(), self.setup)
+
+    def _detached(self) -> dict[str, Tensor]:
+        return {name: value.detach() for name, value in self.params.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "params": self._detached(),
+            "statistics": list(self.statistics),
+            "voxel": self.voxel,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        parts.replace_parameters(self.params, self.optimizers, state["params"])
+        device = self.setup.points.device
+        self.statistics = Statistics(*(sums.to(device) for sums in state["statistics"]))
+        self.voxel = state["voxel"]

@@ -1,0 +1,75 @@
+"""From anchors to the Gaussians that one camera sees."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+GAUSSIANS_PER_ANCHOR = int(os.environ.get("K", 10))
+FEATURES = 32
+_INPUTS = FEATURES + 4  # and the direction and distance from the camera
+_HIDDEN = 32
+# What each MLP puts out for one Gaussian.
+DECODERS = {"opacity_mlp": (1,), "color_mlp": (3,), "shape_mlp": (3, 4)}
+E_ = lambda n, d: float(os.environ.get(n, d))
+
+
+class Gaussians(NamedTuple):
+    """Activated, in the rasterizer's order. Each anchor's Gaussians are consecutive rows."""
+
+    means: Tensor
+    quats: Tensor
+    scales: Tensor
+    opacities: Tensor  # 0 where the view switches a Gaussian off, which makes rasterizers skip it
+    colors: Tensor
+
+
+def new_decoder(name: str) -> Tensor:
+    """A two-layer MLP as one flat tensor, so that it is reconciled and stepped in one piece."""
+    layers = [torch.nn.Linear(inputs, outputs) for outputs, inputs in _layer_shapes(name)]
+    if name == "opacity_mlp":
+        layers[1].bias.data += E_("OB", 0)
+    return torch.cat([value.detach().flatten() for layer in layers for value in layer.parameters()])
+
+
+def positions(params: Mapping[str, Tensor]) -> Tensor:
+    """The Gaussians' means, which are the same from every view."""
+    reach = params["offset_scales"].exp()[:, None]
+    return torch.addcmul(params["anchors"][:, None], params["offsets"], reach).view(-1, 3)
+
+
+def decode(params: Mapping[str, Tensor], eye: Tensor) -> Gaussians:
+    rays = params["anchors"] - eye
+    distances = rays.norm(dim=1, keepdim=True).clamp_min_(1e-12)
+    inputs = torch.cat(
+        [params["features"], rays / distances, distances.log1p() * E_("D", 1)], dim=1
+    )
+    (opacities,), (colors,), (sizes, quats) = (
+        _run(name, params[name], inputs) for name in DECODERS
+    )
+    scales = sizes.sigmoid().view(len(rays), -1, 3) * params["scales"].exp()[:, None]
+    return Gaussians(
+        positions(params),
+        quats.view(-1, 4),
+        scales.view(-1, 3),
+        opacities.tanh().relu().view(-1),
+        colors.sigmoid().view(-1, 3),
+    )
+
+
+def _layer_shapes(name: str) -> list[tuple[int, int]]:
+    heads = [(GAUSSIANS_PER_ANCHOR * width, _HIDDEN) for width in DECODERS[name]]
+    return [(_HIDDEN, _INPUTS), *heads]
+
+
+def _run(name: str, flat: Tensor, inputs: Tensor) -> list[Tensor]:
+    shapes = _layer_shapes(name)
+    pieces = flat.split([size for rows, columns in shapes for size in (rows * columns, rows)])
+    first, *heads = zip(map(Tensor.view, pieces[::2], shapes), pieces[1::2], strict=True)
+    hidden = linear(inputs, *first).relu_()
+    return [linear(hidden, *head) for head in heads]

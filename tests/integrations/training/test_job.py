@@ -1,0 +1,174 @@
+import json
+import signal
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from gradsurgery_integrations.raster import rasterization
+from gradsurgery_integrations.training import job
+from gradsurgery_integrations.training.checkpoint import load_checkpoint, save_checkpoint
+from gradsurgery_integrations.training.evaluation import render_and_photo
+from gradsurgery_integrations.training.exports import render_name, write_ply
+from gradsurgery_integrations.training.recipes import RECIPES
+from gradsurgery_integrations.training.storage import atomic
+from tests.integrations.training.tiny_scene import (
+    assert_same_model,
+    load,
+    read_ply,
+    short_run,
+    write_scene,
+)
+
+
+@pytest.fixture(scope="module")
+def capture(tmp_path_factory):
+    return load(write_scene(tmp_path_factory.mktemp("floor"), rgba=True))
+
+
+@pytest.fixture(autouse=True)
+def _no_report(monkeypatch):
+    monkeypatch.setattr(job, "write_run_report", lambda *_: None)
+
+
+def without_seconds(metrics):
+    return [{**point, "seconds": 0} for point in metrics["history"]]
+
+
+@pytest.mark.parametrize(
+    ("changes", "stop", "at"),
+    [
+        ({}, signal.SIGINT, 14),
+        ({"views_per_step": 1}, signal.SIGTERM, 1),
+        ({"rule": "gradnorm", "pairing": "active"}, signal.SIGINT, 20),
+        ({"rule": "pcgrad", "views_per_step": 3}, signal.SIGINT, 40),
+    ],
+)
+def test_an_interrupted_run_resumes_bit_for_bit(capture, tmp_path, changes, stop, at):
+    recipe = replace(RECIPES["default"], **changes)
+    unbroken, broken, resumed = (short_run(capture, recipe, evaluations=4) for _ in range(3))
+    expected = unbroken.finish()
+    with pytest.raises(KeyboardInterrupt, match="--resume"):
+        job.train_to_folder(broken, tmp_path, on_step=Once(at, lambda: signal.raise_signal(stop)))
+    assert broken.trainer.renders == at
+    metrics = job.train_to_folder(resumed, tmp_path, existing="resume")
+    assert_same_model(resumed, unbroken)
+    assert without_seconds(metrics) == without_seconds(expected)
+
+
+class Once:
+    def __init__(self, renders, action):
+        self.renders, self.action = renders, action
+
+    def __call__(self, renders):
+        if renders == self.renders:
+            self.renders = None
+            self.action()
+
+
+def test_a_crash_resumes_from_the_periodic_checkpoint(capture, tmp_path, monkeypatch):
+    monkeypatch.setattr(job, "CHECKPOINT_SECONDS", 0.0)
+    unbroken, broken, resumed = (short_run(capture) for _ in range(3))
+    unbroken.finish()
+    with pytest.raises(ZeroDivisionError):
+        job.train_to_folder(broken, tmp_path, on_step=Once(30, lambda: 1 / 0))
+    seen = []
+    job.train_to_folder(resumed, tmp_path, existing="resume", on_step=seen.append)
+    assert seen[0] > 2
+    assert_same_model(resumed, unbroken)
+
+
+@pytest.mark.gpu
+def test_a_checkpoint_moves_between_devices(capture, tmp_path):
+    on_gpu = load(capture.path, "cuda")
+    for leg, place in enumerate([on_gpu, on_gpu, capture, on_gpu]):
+        run = short_run(place)
+        if leg:
+            load_checkpoint(run, tmp_path / "run.pt")
+        run.trainer.train_until(run.trainer.renders + 6)
+        save_checkpoint(run, tmp_path / "run.pt")
+    assert run.trainer.renders == 24
+
+
+def test_resuming_names_what_differs(capture, tmp_path):
+    path = tmp_path / "checkpoint.pt"
+    save_checkpoint(short_run(capture), path)
+    with pytest.raises(ValueError, match="renders was 40, now 50; seed was 0, now 1"):
+        load_checkpoint(short_run(capture, renders=50, seed=1), path)
+    with pytest.raises(ValueError, match="scene was"):
+        load_checkpoint(short_run(load(write_scene(tmp_path / "other", points=200))), path)
+
+
+def test_foreign_checkpoints_are_refused(capture, tmp_path):
+    run, path = short_run(capture), tmp_path / "checkpoint.pt"
+    save_checkpoint(run, path)
+    for damaged in (path.read_bytes()[:5000], b"", b"hello"):
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match="damaged"):
+            load_checkpoint(run, path)
+    for content, message in [({"version": 2}, "version 2"), ([1], "no format"), (Once, "damaged")]:
+        torch.save(content, path)
+        with pytest.raises(ValueError, match=message):
+            load_checkpoint(run, path)
+
+
+def test_a_failed_write_keeps_the_old_file(tmp_path):
+    path = tmp_path / "file"
+    path.write_text("old")
+    with pytest.raises(TypeError), atomic(path) as file:
+        file.writelines([b"new", None])
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("file", "old")]
+
+
+def test_the_ply_renders_the_same_from_the_scenes_own_cameras(tmp_path):
+    capture = load(write_scene(tmp_path / "scene", unit=30.0, origin=500.0))
+    run = short_run(capture, replace(RECIPES["vanilla"], sh_degree=2, lr_scale=8))
+    run.finish()
+    write_ply(run.trainer, tmp_path / "splats.ply")
+    ply = read_ply(tmp_path / "splats.ply")
+
+    def columns(*prefixes):
+        names = [name for name in ply.dtype.names if name.startswith(prefixes)]
+        return torch.tensor(np.stack([ply[name] for name in names], axis=1))
+
+    view = capture.scene.views[0]
+    harmonics = torch.cat([columns("f_dc")[:, None], columns("f_rest").view(-1, 3, 15).mT], dim=1)
+    image, _, _ = rasterization(
+        columns("x", "y", "z"),
+        columns("rot"),
+        columns("scale").exp(),
+        columns("opacity").sigmoid()[:, 0],
+        harmonics,
+        torch.tensor(np.linalg.inv(view.camera_to_world))[None].float(),
+        torch.tensor(view.intrinsics)[None].float(),
+        view.width,
+        view.height,
+        sh_degree=3,
+        packed=False,
+    )
+    assert (image[0].clamp(0, 1) - render_and_photo(run.trainer, 0)[0]).abs().mean() < 2e-3
+
+
+def test_renders_of_images_with_one_base_name_do_not_collide(tmp_path):
+    capture = load(write_scene(tmp_path / "scene", name="{index:02d}/photo.png"))
+    job.train_to_folder(short_run(capture, renders=2), tmp_path / "out")
+    views = json.loads((tmp_path / "out" / "metrics.json").read_text())["views"]
+    assert {tmp_path / "out" / view["file"] for view in views} == set(tmp_path.glob("out/*/*.png"))
+    assert len({view["file"] for view in views}) == 3
+
+
+@pytest.mark.parametrize("name", ["../../a.jpg", "/etc/a.png", "C:\\a\\b.png", "..", "é" * 300])
+def test_render_names_stay_in_their_folder(name):
+    file = render_name(3, name)
+    assert not set(file.removesuffix(".png")) & set("/\\:.")
+    assert len(file.encode()) < 255
+
+
+def test_tensorboard_gets_every_evaluation(capture, tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    run = short_run(capture, renders=8, evaluations=2, diagnose=True)
+    metrics = job.train_to_folder(run, tmp_path, tensorboard=True)
+    log = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [event.step for event in log.Scalars("conflict_rate/means")] == [4, 8]
+    assert log.Scalars("psnr/near")[-1].value == pytest.approx(metrics["groups"]["near"]["psnr"])

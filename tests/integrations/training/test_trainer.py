@@ -1,0 +1,169 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from gradsurgery import available_rules
+from gradsurgery_integrations.training.evaluation import evaluate
+from gradsurgery_integrations.training.photos import DevicePhotos
+from gradsurgery_integrations.training.recipes import RECIPES
+from gradsurgery_integrations.training.schedule import Schedule
+from tests.integrations.training.tiny_scene import assert_same_model, load, short_run, write_scene
+
+
+@pytest.fixture(scope="module")
+def scene(tmp_path_factory):
+    return write_scene(tmp_path_factory.mktemp("floor"))
+
+
+@pytest.fixture(scope="module")
+def capture(scene):
+    return load(scene)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_recipe_learns_within_its_budget_and_cap(scene, recipe, device):
+    run = short_run(load(scene, device), recipe, renders=121, cap=400)
+    before = evaluate(run.trainer)["psnr"]
+    counts = []
+    metrics = run.finish(lambda _: counts.append(run.trainer.backbone.gaussians))
+    assert metrics["psnr"] > before + 4
+    assert metrics["renders"] == 121
+    assert 300 < max(counts) <= 400
+    assert {name: group["views"] for name, group in metrics["groups"].items()} == {
+        "near": 2,
+        "far": 1,
+    }
+
+
+@pytest.mark.parametrize("rule", available_rules())
+def test_every_rule_trains_through_densification(capture, rule):
+    options = ("weights={'near': 2, 'far': 1}",) if rule == "weighted" else ()
+    recipe = replace(RECIPES["default"], rule=rule, rule_options=options)
+    run = short_run(capture, recipe, renders=12)
+    before = evaluate(run.trainer)["psnr"]
+    run.trainer.train_until(12)
+    assert run.trainer.backbone.gaussians != 300
+    assert evaluate(run.trainer)["psnr"] > before
+
+
+def test_evaluation_and_diagnostics_leave_no_trace(tmp_path):
+    capture = load(write_scene(tmp_path, rgba=True))  # RGBA draws random backgrounds
+    recipe = replace(RECIPES["crossgrad"], rule="gradvac", pairing="active")
+    quiet, watched = (
+        short_run(capture, recipe),
+        short_run(capture, recipe, evaluations=5, diagnose=True),
+    )
+    generator = torch.get_rng_state()
+    quiet.trainer.train_until(40)
+    metrics = watched.finish()
+    assert_same_model(quiet, watched)
+    assert torch.get_rng_state().equal(generator)
+    assert [point["renders"] for point in metrics["history"]] == [8, 16, 24, 32, 40]
+    assert set(metrics["conflict_rate"]) == set(watched.trainer.backbone.optimizers)
+    assert 0 <= metrics["variance"]["between_share"] <= 1
+
+
+def test_seconds_count_training_steps_only(capture, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(
+        "gradsurgery_integrations.training.trainer.Trainer._clock", lambda _: now[0]
+    )
+    run = short_run(capture, renders=10, evaluations=2, diagnose=True)
+    render = run.trainer.backbone.render
+
+    def slow_render(camera):
+        now[0] += 1
+        return render(camera)
+
+    run.trainer.backbone.render = slow_render
+    assert run.finish()["seconds"] == 10 < now[0]
+
+
+def test_the_seed_changes_the_result(capture):
+    first, second = (short_run(capture, renders=10, seed=seed).finish() for seed in (0, 1))
+    assert first["psnr"] != second["psnr"]
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        {"rgba": True},
+        {"masks": True},
+        {"points": 0},
+        {"points": 2000},
+        {"sizes": ((24, 16), (17, 30))},
+        {"heights": (3.0,) * 3},
+    ],
+    ids=lambda kind: "-".join(f"{key}={value}" for key, value in kind.items()),
+)
+def test_unusual_scenes_train(tmp_path, kind, device):
+    capture = load(write_scene(tmp_path, **kind), device, background="white")
+    run = short_run(capture, renders=60, diagnose=True)
+    before = evaluate(run.trainer)["psnr"]
+    assert run.finish()["psnr"] > before + 1
+    assert run.trainer.backbone.gaussians <= 600
+
+
+def test_masked_pixels_are_neither_learnt_nor_scored(tmp_path):
+    captures = [load(write_scene(tmp_path / name, masks=True)) for name in "ab"]
+    for index in range(18):
+        photo = captures[1].photos[index]
+        photo.rgb[~photo.mask] = 1
+    first, second = (short_run(capture, renders=10).finish() for capture in captures)
+    assert (first["psnr"], first["ssim"]) == (second["psnr"], second["ssim"])
+
+
+def test_a_view_that_sees_nothing_does_not_stop_training(capture):
+    run = short_run(capture, "crossgrad", renders=20)
+    run.trainer.backbone.params["means"].data[:, 2] += 100
+    assert np.isfinite(run.finish()["psnr"])
+
+
+def test_validation_views_come_from_the_training_views_of_every_regime(scene, capture):
+    tuning = load(scene, validation=True)
+    assert sorted(tuning.train + tuning.scored) == capture.train
+    assert list(tuning.by_regime(tuning.scored)) == ["near", "far"]
+
+
+def test_the_photo_cache_keeps_to_its_bound(capture):
+    photos = DevicePhotos(capture.scene, torch.device("cpu"), max_bytes=2.5 * 24 * 16 * 3 * 4)
+    photos.preload(capture.train)
+    assert sum(photos[index] is photos[index] for index in capture.train) == 2
+
+
+def test_schedules_are_stock_at_the_stock_number_of_steps():
+    for schedule in (Schedule(30_000, 1), Schedule(60_000, 2)):
+        refinement = schedule.refine_start, schedule.refine_every, schedule.refine_stop
+        assert (schedule.steps, *refinement, schedule.reset_every) == (
+            30_000,
+            500,
+            100,
+            15_000,
+            3000,
+        )
+        assert [schedule.sh_degree(step) for step in (999, 1000, 3000)] == [0, 1, 3]
+    short = Schedule(2000, 2)
+    assert (short.refine_every, short.refine_stop) == (50, 500)
+    assert short.reset_every > short.refine_stop
+
+
+@pytest.mark.gpu
+def test_only_the_rasterizer_waits_for_the_gpu(scene):
+    import warnings
+
+    run = short_run(load(scene, "cuda"), "crossgrad", renders=30_000)
+    run.warm_up()
+    run.trainer.train_until(4)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            run.trainer._step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    waits = [warning.filename for warning in caught if "synchronizing" in str(warning.message)]
+    assert [
+        file for file in waits if "site-packages" not in file and "dist-packages" not in file
+    ] == []
