@@ -5,7 +5,7 @@ import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 _NAME_HEADERS = (
@@ -24,28 +24,29 @@ _LABEL_HEADERS = ("label", "regime", "group", "class")
 Row = tuple[int, list[str]]  # line number, cells
 
 
-def read_labels(path: Path, names: Sequence[str]) -> list[str] | list[int]:
-    """The label of each of `names`, from a UTF-8 CSV file with columns `name` and `label`.
+def read_labels(
+    path: Path, names: Sequence[str], optional: Container[int] = ()
+) -> dict[int, str] | dict[int, int]:
+    """Labels by index into `names`, from a UTF-8 CSV file with columns `name` and `label`.
 
-    Rows for other images are ignored. A file of two columns needs no header.
+    Only the `optional` indices may lack a row. Rows for other images are ignored, and a file of
+    two columns needs no header.
     """
     table = _read_table(path, _Images(names))
-    missing = [name for i, name in enumerate(names) if i not in table]
+    missing = [n for i, n in enumerate(names) if i not in table and not (table and i in optional)]
     if missing:
         raise ValueError(
             f"{path} has no label for {len(missing)} of {len(names)} images, such as "
             f"{missing[0]!r}; expected a header 'name,label' and a row for each image"
         )
-    unprintable = next((label for label in table.values() if not label.isprintable()), None)
-    if unprintable is not None:
-        raise ValueError(f"{path}: the label {unprintable[:40]!r} holds a control character")
     spellings: dict[str, str] = {}
-    labels = [
-        spellings.setdefault(_meaning(table[i]), table[i].rstrip(".")) for i in range(len(names))
-    ]
-    if all(re.fullmatch(r"-?\d+(\.0*)?", label) for label in spellings):
-        return [int(_meaning(label).partition(".")[0]) for label in labels]
-    return labels
+    for label in table.values():
+        if not label.isprintable():
+            raise ValueError(f"{path}: the label {label[:40]!r} holds a control character")
+        spellings.setdefault(_meaning(label), label.rstrip("."))
+    if all(re.fullmatch(r"-?\d+(\.0*)?", meaning) for meaning in spellings):
+        return {i: int(_meaning(label).partition(".")[0]) for i, label in table.items()}
+    return {i: spellings[_meaning(label)] for i, label in table.items()}
 
 
 class _Images:

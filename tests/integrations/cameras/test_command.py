@@ -9,6 +9,7 @@ import pytest
 from gradsurgery_integrations.camera_plot import plot_cameras
 from gradsurgery_integrations.cameras import split_cameras
 from gradsurgery_integrations.cli import main
+from gradsurgery_integrations.scenes import load_scene
 from tests.integrations.cameras import captures
 from tests.integrations.cameras.layouts import disguised
 
@@ -43,6 +44,18 @@ def test_json_is_all_that_is_printed_or_written(run, tmp_path, grouping):
     assert status == 0
     assert json.loads(out) == {"hybrid": True, "groups": {"near": STREET, "far": AERIAL}}
     assert not list(tmp_path.glob("*.png"))
+
+
+def test_a_labels_file_may_leave_out_test_views_only(run, tmp_path):
+    scene = load_scene(tmp_path / "cameras.json", with_images=False)
+    names = [scene.views[i].name for i in scene.train_indices]
+    assert len(names) < 30
+    rows = [f"{name},{name[:6]}" for name in names]
+    (tmp_path / "labels.csv").write_text("\n".join(rows))
+    _, out, _ = run("--json", "--grouping", "labels.csv")
+    assert json.loads(out)["groups"] == {"street": STREET, "aerial": AERIAL}
+    (tmp_path / "labels.csv").write_text("\n".join(rows[1:]))
+    assert "no label for 1 of 30" in run("--grouping", "labels.csv")[2]
 
 
 def test_the_default_plot_never_replaces_a_file(run, tmp_path):

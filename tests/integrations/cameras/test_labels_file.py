@@ -8,7 +8,7 @@ NAMES = ["street/é 1.png", "aerial/2.png"]
 def read(tmp_path, text, names=NAMES, encoding="utf-8"):
     path = tmp_path / "labels.csv"
     path.write_bytes(text.encode(encoding))
-    return read_labels(path, names)
+    return [label for _, label in sorted(read_labels(path, names).items())]
 
 
 @pytest.mark.parametrize(
