@@ -1,5 +1,6 @@
 """COLMAP scenes: a model beside `images/` and, optionally, `masks/`."""
 
+import os
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -45,7 +46,7 @@ def find_model(root: Path) -> Path | None:
 
 def find_root(model: Path) -> Path:
     """The scene folder of a model folder: the nearest one above it that has images."""
-    model = model.absolute()
+    model = Path(os.path.abspath(model))  # without following links, which may lead out of the scene
     folders = [model, *model.parents][:4]
     with_images = (f for f in folders if any(path.is_dir() for path in f.glob("images*")))
     return next(with_images, model)
@@ -56,14 +57,22 @@ def _shots(model: Model, root: Path) -> dict[int, Shot]:
     for image_id, image in model.reconstruction.images.items():
         try:
             name = clean_name(unquote(image.name) if model.is_text else image.name)
-            pose = image.cam_from_world().inverse().matrix()
-        except (ValueError, IndexError, RuntimeError) as error:
+            lens, pose = lenses[image.camera_id], _camera_to_world(image.cam_from_world())
+        except (ValueError, LookupError, RuntimeError) as error:
             raise ValueError(f"{source}: image {image_id}: {error}") from None
         pose_source = model.files.get("frames", source)
-        shots[image_id] = Shot(name, pose, lenses[image.camera_id], pose_source, root, name)
+        shots[image_id] = Shot(name, pose, lens, pose_source, root, name)
     if not shots:
         raise ValueError(f"{source}: the model has no registered images")
     return shots
+
+
+def _camera_to_world(cam_from_world: pycolmap.Rigid3d) -> NDArray[np.float64]:
+    length = cam_from_world.rotation.norm()
+    if not 0.9 < length < 1.1:  # pycolmap would turn zeros or NaN into the identity
+        return np.full((3, 4), 0.0 if np.isfinite(length) else np.nan)
+    cam_from_world.rotation.normalize()
+    return np.asarray(cam_from_world.inverse().matrix())
 
 
 def _lenses(model: Model) -> dict[int, Lens]:

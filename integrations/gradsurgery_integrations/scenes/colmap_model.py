@@ -16,6 +16,12 @@ from .colmap_text import copy_records
 _PARTS = ("cameras", "rigs", "frames", "images", "points3D")  # in the order COLMAP reads them
 _OPTIONAL = ("rigs", "frames")
 _FAILURES = (ValueError, IndexError, RuntimeError, MemoryError)
+_DANGLING = {  # how pycolmap says that a record of each part is missing
+    "cameras": r"Camera (with ID )?\d+.* not (found|exist)",
+    "rigs": r"Rig with ID \d+ does not exist",
+    "frames": r"map::at|Frame with ID \d+ does not exist",
+    "images": r"Image with ID \d+ does not exist",
+}
 
 
 @dataclass(frozen=True)
@@ -90,13 +96,21 @@ def _read(files: dict[str, Path], originals: dict[str, Path]) -> pycolmap.Recons
         try:
             _read_parts(files, parts)
         except _FAILURES as error:
-            cause = re.sub(r"^\[.*?\]\s*", "", " ".join(str(error).split()))
-            if "line_stream" in cause:
-                cause = "a line lacks fields, or they are not numbers separated by spaces"
-            raise ValueError(
-                f"{originals[part]}: malformed, or at odds with the model's other files: {cause}"
-            ) from None
+            raise ValueError(_explain(str(error), originals[part], originals)) from None
     raise ValueError(f"{originals['images'].parent}: the model changed while it was being read")
+
+
+def _explain(error: str, culprit: Path, files: dict[str, Path]) -> str:
+    """pycolmap's complaint, which quotes its C++ source, in terms of the user's files."""
+    cause = re.sub(r"^\[.*?\]\s*", "", " ".join(error.split()))
+    for part, pattern in _DANGLING.items():
+        if part in files and files[part] != culprit and re.search(pattern, cause):
+            return f"{files[part]}: truncated? It lacks records that {culprit.name} refers to"
+    if "line_stream" in cause:
+        return f"{culprit}: a line lacks fields, or they are not numbers separated by spaces"
+    if "point2D" in cause or "points2D" in cause:
+        return f"{culprit}: its tracks contradict the observations in {files['images'].name}"
+    return f"{culprit}: malformed, or at odds with the model's other files: {cause}"
 
 
 def _read_parts(files: dict[str, Path], parts: list[str]) -> pycolmap.Reconstruction:

@@ -31,14 +31,16 @@ def read_ply(path: Path) -> Cloud:
                 raise ValueError(f"it announces {vertex['length']} points and holds {len(points)}")
             has_colors = "red" in vertex["properties"]
             colors = _columns(vertex["data"], "red", "green", "blue") if has_colors else None
-            points = points.astype(np.float64)
         except (ValueError, LookupError, TypeError) as error:
             raise ValueError(f"{path}: truncated or not a PLY point cloud: {error}") from None
     return checked_cloud(points, _unit_colors(colors, len(points)), path)
 
 
 def _columns(data: Any, *names: str) -> NDArray[Any]:
-    return np.column_stack([data[name] for name in names])
+    columns = np.column_stack([data[name] for name in names])
+    if columns.dtype == object:
+        raise ValueError("some lines lack values")
+    return columns
 
 
 def _unit_colors(colors: NDArray[Any] | None, count: int) -> NDArray[Any]:

@@ -56,7 +56,7 @@ def _focal_length(fields: dict[str, Any], axis: str, extent: float) -> float | N
     if fields.get(f"fl_{axis}") is not None:
         return number(fields, f"fl_{axis}")
     key = f"camera_angle_{axis}"
-    if fields.get(key) is None or "fl_x" in fields:
+    if fields.get(key) is None or fields.get("fl_x") is not None:  # then the pixels are square
         return None
     angle = number(fields, key)
     if not 0 < angle < math.pi:
