@@ -4,6 +4,8 @@ An image is [height, 3·width], so a horizontal neighbour is three values away. 
 down the columns into a zero-padded line, then along that line.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,7 +17,7 @@ from .formula import RADIUS, WINDOW, ssim_and_slopes
 
 _WINDOW = WINDOW.astype(np.float32)
 _ROWS_PER_TASK = 14
-_ssim_and_slopes = inlined(ssim_and_slopes)
+_ssim_and_slopes: Callable[..., tuple[Lanes, ...]] = inlined(ssim_and_slopes)
 
 
 def blended_sum(

@@ -1,12 +1,10 @@
-"""The L1 and SSIM sums and their gradient in torch operations, for CUDA and for float64."""
-
-import functools
+"""The L1 and SSIM sums and their gradient in torch operations, for what the kernels do not take."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import conv2d
 
-from .formula import RADIUS, WINDOW, ssim_and_slopes
+from .formula import RADIUS, ssim_and_slopes, window_on
 
 
 def blended_sum(
@@ -14,9 +12,8 @@ def blended_sum(
 ) -> tuple[Tensor, Tensor | None]:
     """Σ l1·|x - y| + ssim·(1 - SSIM) over the values in use, and its gradient by x."""
     x, y = x.permute(2, 0, 1).contiguous(), y.permute(2, 0, 1).contiguous()
-    similarity, *slopes = ssim_and_slopes(
-        *_blur(torch.stack([x, y, (x * x).addcmul_(y, y), x * y]))
-    )
+    moments = _blur(torch.stack([x, y, (x * x).addcmul_(y, y), x * y]))
+    similarity, *slopes = ssim_and_slopes(*moments)  # type: ignore[no-untyped-call]
     difference = x - y
     dissimilarity = 1 - similarity if mask is None else (1 - similarity) * mask
     value = torch.add(ssim * dissimilarity.sum(), torch.linalg.vector_norm(difference, 1), alpha=l1)
@@ -30,15 +27,9 @@ def blended_sum(
 
 def _blur(maps: Tensor) -> Tensor:
     channels = 3 * len(maps)
-    taps = _taps(channels, maps.dtype, maps.device)
+    taps = window_on(maps.device, maps.dtype).repeat(channels)
     planes = maps.view(1, channels, *maps.shape[2:])
     with torch.autocast(maps.device.type, enabled=False):
         planes = conv2d(planes, taps.view(channels, 1, 1, -1), padding=(0, RADIUS), groups=channels)
         planes = conv2d(planes, taps.view(channels, 1, -1, 1), padding=(RADIUS, 0), groups=channels)
     return planes.view_as(maps)
-
-
-@functools.cache
-def _taps(channels: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Kept on the device, since a copy from the host would wait for it."""
-    return torch.tensor(WINDOW, dtype=dtype, device=device).repeat(channels)

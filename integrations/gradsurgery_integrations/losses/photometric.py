@@ -1,12 +1,17 @@
 """L1, SSIM and PSNR as 3DGS defines them, with an optional mask."""
 
+import functools
+import importlib.util
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import cpu, generic
+
+_MAX_TRITON_VALUES = 2**29  # its offsets into four planes are int32
 
 
 def photometric_loss(
@@ -66,6 +71,22 @@ def _prepare(
     return render.where(used, 0.0), target.where(used, 0.0), (3 * mask.sum()).clamp_min(1)
 
 
+def _backend(image: Tensor) -> ModuleType:
+    if image.dtype != torch.float32:
+        return generic
+    if image.is_cuda and image.numel() < _MAX_TRITON_VALUES and _triton_runs_on(image.device):
+        from . import cuda
+
+        return cuda
+    return cpu if image.is_cpu else generic
+
+
+@functools.cache
+def _triton_runs_on(device: torch.device) -> bool:
+    installed = importlib.util.find_spec("triton") is not None
+    return installed and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 class _BlendedMean(torch.autograd.Function):
     """The gradient is made along with the value, so one image is all that is kept."""
 
@@ -79,7 +100,7 @@ class _BlendedMean(torch.autograd.Function):
         ssim_weight: float,
         recording: bool,
     ) -> Tensor:
-        backend = cpu if render.is_cpu and render.dtype == torch.float32 else generic
+        backend = _backend(render)
         for_render, for_target = (recording and needed for needed in ctx.needs_input_grad[:2])
         options = mask, 1 - ssim_weight, ssim_weight
         value, d_render = backend.blended_sum(render, target, *options, for_render)

@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import compositing
 from .binning import TileLists
+from .compositing import draw_tiles
+from .compositing_gradient import differentiate_tiles, sum_entries
 from .layout import ABSGRAD, MEAN, RECORD
 from .simd.kernels import Array, as_array, new_array
+from .tiles import TILE_FLOATS
 
 
 class Frame(NamedTuple):
@@ -43,9 +45,9 @@ class _Composite(torch.autograd.Function):
         kept = []
         views = zip(frames, as_array(records), as_array(backgrounds), images, alphas, strict=True)
         for (boxes, lists, counts), table, background, image, alpha in views:
-            canvas = new_array(len(lists.starts) - 1, compositing.TILE_FLOATS)
+            canvas = new_array(len(lists.starts) - 1, TILE_FLOATS)
             coloured = np.zeros(len(lists.rows), np.int64)
-            compositing.composite(
+            draw_tiles(
                 table, boxes, *lists, background, canvas, coloured, counts, image, alpha[..., 0]
             )
             kept += [*lists, canvas, coloured]
@@ -66,7 +68,7 @@ class _Composite(torch.autograd.Function):
         for index, (table, background, d_image, d_alpha, d_table) in enumerate(views):
             starts, rows, canvas, coloured = map(as_array, kept[4 * index : 4 * index + 4])
             scratch, d_entries = new_array(*canvas.shape), new_array(len(rows), RECORD)
-            compositing.composite_backward(
+            differentiate_tiles(
                 table,
                 starts,
                 rows,
@@ -78,7 +80,7 @@ class _Composite(torch.autograd.Function):
                 scratch,
                 d_entries,
             )
-            compositing.sum_entries(rows, coloured, d_entries, d_table)
+            sum_entries(rows, coloured, d_entries, d_table)
         if ctx.absgrad:
             means2d.absgrad = _column_pair(d_records, ABSGRAD, ctx.packed_rows)
         d_means2d = _column_pair(d_records, MEAN, ctx.packed_rows)

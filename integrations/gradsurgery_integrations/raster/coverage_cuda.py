@@ -1,4 +1,5 @@
 """Pixel counts from gsplat's tile lists, in one Triton launch and with no per-pixel memory."""
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 
 from typing import Any
 
@@ -32,8 +33,8 @@ def count_pixels(info: dict[str, Any]) -> Tensor:
     return counts
 
 
-@triton.jit(do_not_specialize=["entries", "across", "down", "width", "height"])  # type: ignore[untyped-decorator]
-def _count_tile(  # type: ignore[no-untyped-def]
+@triton.jit(do_not_specialize=["entries", "across", "down", "width", "height"])
+def _count_tile(
     means2d, conics, opacities, starts, rows, counts, entries, across, down, width, height,
     tile_size: tl.constexpr, pixels: tl.constexpr, batch: tl.constexpr,
     min_alpha: tl.constexpr, max_alpha: tl.constexpr, min_clear: tl.constexpr,

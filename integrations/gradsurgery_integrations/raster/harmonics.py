@@ -73,6 +73,12 @@ def _directions(means: Array, first: int, eye: Array) -> tuple[Lanes, ...]:
 
 
 @inlined
+def _store_directions(means: Array, eye: Array, start: int, end: int, directions: Array) -> None:
+    for first in range(start, end, WIDTH):
+        store_columns(directions, 4 * first, end - first, _directions(means, first, eye))
+
+
+@inlined
 def _factors(directions: Array, row: int) -> tuple[Lanes, Lanes, Lanes]:
     x, y, z = directions[row, 0], directions[row, 1], directions[row, 2]
     return _factor(0, x, y, z), _factor(1, x, y, z), _factor(2, x, y, z)
@@ -117,8 +123,7 @@ def shade(
     """Write the colour of each visible Gaussian from its first `used` directional harmonics."""
     for start in shared_range(counter, len(means), GAUSSIANS_PER_TASK):
         end = min(start + GAUSSIANS_PER_TASK, len(means))
-        for first in range(start, end, WIDTH):
-            store_columns(directions, 4 * first, end - first, _directions(means, first, eye))
+        _store_directions(means, eye, start, end, directions)
         listed = _list_visible(depths, start, end, rows)
         for index in range(start, listed):
             _prefetch_rest(rest, rows[min(index + _LOOKAHEAD, listed - 1)] * rest_stride, used)
@@ -156,8 +161,7 @@ def shade_backward(
         d_base[start * base_stride : end * base_stride].fill(0)
         if rest_stride != base_stride or len(d_rest) == len(d_base):  # not a view of d_base
             d_rest[start * rest_stride : end * rest_stride].fill(0)
-        for first in range(start, end, WIDTH):
-            store_columns(directions, 4 * first, end - first, _directions(means, first, eye))
+        _store_directions(means, eye, start, end, directions)
         listed = _list_visible(depths, start, end, rows)
         for index in range(start, listed):
             _prefetch_rest(rest, rows[min(index + _LOOKAHEAD, listed - 1)] * rest_stride, used)

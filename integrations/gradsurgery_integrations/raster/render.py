@@ -66,6 +66,8 @@ def rasterization(
     checks.check_gaussians(means, quats, scales, opacities)
     checks.check_cameras(viewmats, Ks, width, height)
     checks.check_colors(colors, higher, sh_degree, len(viewmats), len(means))
+    if not eps2d >= 0:
+        raise ValueError(f"eps2d must be at least 0, got {eps2d}")
     if backgrounds is None:
         backgrounds = means.new_zeros(len(viewmats), 3)
     checks.check_tensor("backgrounds", backgrounds, len(viewmats), 3)

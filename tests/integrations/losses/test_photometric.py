@@ -86,8 +86,8 @@ def test_half_precision_and_autocast_are_computed_in_float32(device):
     torch.testing.assert_close(loss, photometric_loss(render.bfloat16().float(), target))
 
 
-def test_channel_first_storage_gives_the_same_loss():
-    render, target, mask = images()
+def test_channel_first_storage_gives_the_same_loss(device):
+    render, target, mask = (part.to(device) for part in images())
     strided = render.permute(2, 0, 1).contiguous().permute(1, 2, 0)
     assert photometric_loss(strided, target, mask.T.contiguous().T) == photometric_loss(
         render, target, mask

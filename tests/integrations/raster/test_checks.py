@@ -35,6 +35,7 @@ def test_every_gsplat_default_can_be_spelled_out():
         ("rasterize_mode", "smooth"),
         ("sh_degree", 4),
         ("sh_degree", -1),
+        ("eps2d", -0.1),
         ("width", 0),
         ("height", 10**6),
         ("means", torch.zeros(150, 3, dtype=torch.float64)),

@@ -5,6 +5,7 @@ from pathlib import Path
 
 # A process of its own, since thread pools are sized once.
 SCRIPT = """
+import multiprocessing
 import torch
 from gradsurgery_integrations.losses import photometric_loss
 from gradsurgery_integrations.raster import rasterization
@@ -29,6 +30,10 @@ loader = torch.utils.data.DataLoader(
     [0], collate_fn=step, num_workers=1, multiprocessing_context="fork", timeout=60
 )
 assert all(map(torch.equal, next(iter(loader)), expected)), "a forked worker changed the result"
+
+small = expected[0][:20, :20].contiguous()  # too small for torch to start threads of its own
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    assert pool.apply_async(photometric_loss, (small, small)).get(60) < 1e-6
 """
 
 

@@ -2,6 +2,8 @@
 
 import functools
 import math
+import os
+import threading
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,6 +22,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _HUGE_PAGES_FROM = 2**20  # float32 values; numpy's own threshold
 
+# glibc returns freed memory to the system until it has seen a block this large freed. Without this
+# line every step's buffers are faulted in again, which costs as much as shading them.
+np.empty(31 * 2**20, np.uint8)
+
 # Kernels allocate nothing, so they can do without reference counts.
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
@@ -27,8 +33,13 @@ _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 _SHARED_SOURCES = [
     *sorted(Path(__file__).parent.glob("*.py")),
     Path(__file__).parents[1] / "layout.py",
+    Path(__file__).parents[1] / "tiles.py",
+    Path(__file__).parents[2] / "losses" / "formula.py",
 ]
 _REVISION = zlib.crc32(b"".join(path.read_bytes() for path in _SHARED_SOURCES))
+
+_IMPORTING_PROCESS = os.getpid()
+_POOL_LOCK = threading.Lock()  # numba's fallback pool aborts when two threads launch at once
 
 
 def inlined(function: Function) -> Function:
@@ -57,7 +68,7 @@ def threaded(function: Callable[..., None]) -> Callable[..., None]:
     """Run `function(counter, *arguments)` on each thread; it takes tasks from `shared_range`.
 
     A task must write only its own part of the output, which makes results independent of the
-    thread count. One thread never touches numba's pool, so forked workers are safe.
+    thread count. A forked process runs on one thread, since OpenMP does not survive a fork.
     """
     serial = kernel(function)
     parallel = _on_each_thread(serial, function)
@@ -65,13 +76,14 @@ def threaded(function: Callable[..., None]) -> Callable[..., None]:
     def launch(*arguments: Any) -> None:
         counter = np.zeros(1, np.int64)
         threads = torch.get_num_threads()
-        if threads == 1 or _pool_size() == 1:
+        if threads == 1 or os.getpid() != _IMPORTING_PROCESS or _pool_size() == 1:
             serial(counter, *arguments)
             return
         threads, before = min(threads, _pool_size()), numba.get_num_threads()
         numba.set_num_threads(threads)
         try:
-            parallel(threads, (counter, *arguments))
+            with _POOL_LOCK:
+                parallel(threads, (counter, *arguments))
         finally:
             numba.set_num_threads(before)
 
