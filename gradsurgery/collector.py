@@ -55,7 +55,7 @@ class Collector:
                     gradient = in_layout_of(parameter, gradient)
                 if gradient.is_sparse:
                     gradient = gradient.clone()
-                elif type(gradient) is Tensor and _holders(gradient) != _ALONE:
+                elif type(gradient) is Tensor and (trusted or _holders(gradient) != _ALONE):
                     address = gradient.data_ptr()
                     if not keep:
                         self._watched.append((gradient, gradient._version))

@@ -148,7 +148,7 @@ class JointState(MutableMapping[Tensor, Any]):
         return any(parameter in optimizer.state for optimizer in self._optimizers)
 
     def get(self, parameter: Tensor, default: Any = None) -> Any:
-        return self[parameter] if parameter in self else default
+        return self._home(parameter)[parameter] if parameter in self else default
 
     def __getitem__(self, parameter: Tensor) -> Any:
         return self._home(parameter)[parameter]

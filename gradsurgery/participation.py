@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from gradsurgery.rules import CoordinateRule, GramRule, Groups, Round
+from gradsurgery.rules import CoordinateRule, GramRule, Groups
 
 MAX_GROUPS = 256
 
@@ -25,19 +26,24 @@ def unit_weights(rule: GramRule, gram: Tensor, groups: Groups) -> Tensor:
     """
     if not rule.scale_equivariant and groups.round.loss_scale is not None:
         gram = gram / groups.round.loss_scale.to(gram).square()
-    taking_part = _taking_part(gram.diagonal(0, 1, 2))
-    if groups.count == 2 and not rule.remembers_units:
-        # Masking instead of selecting spares a GPU from reporting back to the host.
-        both = taking_part.all(1, keepdim=True)
-        return torch.where(both, _weigh(rule, gram.where(both.unsqueeze(2), 1.0), groups), 1.0)
-    if groups.unit_names and not gram.is_cpu:
+    if groups.count == 2 and rule.pair_is_arithmetic:
+        # Masking instead of selecting spares a GPU from reporting back to the host. NaN is the
+        # mask because torch's boolean ops are slow on a CPU.
+        mask = _one_or_nan(gram.diagonal(0, 1, 2)).prod(1, keepdim=True)
+        return (_weigh(rule, gram, groups) * mask).nan_to_num_(1.0, math.inf, -math.inf)
+    device = gram.device
+    if groups.unit_names and device.type != "cpu":
         # The host must look at these few numbers anyway, and is quicker with them.
-        on_host = dataclasses.replace(groups, device=torch.device("cpu"), round=_unscaled(groups))
-        return unit_weights(rule, gram.cpu(), on_host).to(gram.device, non_blocking=True)
-    if taking_part.all():
+        gram, groups = gram.cpu(), dataclasses.replace(groups, device=torch.device("cpu"))
+    return _weigh_who_takes_part(rule, gram, groups).to(device, non_blocking=True)
+
+
+def _weigh_who_takes_part(rule: GramRule, gram: Tensor, groups: Groups) -> Tensor:
+    squares = gram.diagonal(0, 1, 2)
+    if _all_take_part(squares):
         return _weigh(rule, gram, groups)
     weights = gram.new_ones(gram.shape[:2])
-    for units, members, subset in _by_count(gram.diagonal(0, 1, 2), groups):
+    for units, members, subset in _by_count(squares, groups):
         selected = gram[units[:, :, None], members[:, :, None], members[:, None, :]]
         weights[units, members] = _weigh(rule, selected, subset)
     return weights
@@ -47,11 +53,10 @@ def combined_values(
     rule: CoordinateRule, values: Tensor, squares: Tensor, groups: Groups
 ) -> Tensor:
     """Combine (lines, K, width), given the groups' squared norms in each line's unit."""
-    taking_part = _taking_part(squares)
-    if groups.count == 2:
-        both = taking_part.all(1, keepdim=True)
-        return torch.where(both, rule.combine(values, groups), values[:, 0] + values[:, 1])
-    if taking_part.all():
+    if groups.count == 2 and rule.pair_is_arithmetic:
+        both = _one_or_nan(squares).prod(1, keepdim=True) == 1
+        return torch.where(both, rule.combine(values, groups), values.sum(1))
+    if _all_take_part(squares):
         return rule.combine(values, groups)
     result = values.sum(1)
     for units, members, subset in _by_count(squares, groups):
@@ -59,13 +64,13 @@ def combined_values(
     return result
 
 
-def _unscaled(groups: Groups) -> Round:
-    return dataclasses.replace(groups.round, loss_scale=None)
+def _one_or_nan(squares: Tensor) -> Tensor:
+    """x / x is one unless x is zero, infinite or NaN."""
+    return squares / squares
 
 
-def _taking_part(squares: Tensor) -> Tensor:
-    # x / x is one unless x is zero, infinite or NaN.
-    return squares / squares == 1
+def _all_take_part(squares: Tensor) -> bool:
+    return _one_or_nan(squares).sum().item() > 0
 
 
 def _weigh(rule: GramRule, gram: Tensor, groups: Groups) -> Tensor:
@@ -81,7 +86,7 @@ def _weigh(rule: GramRule, gram: Tensor, groups: Groups) -> Tensor:
 
 def _by_count(squares: Tensor, groups: Groups) -> Iterator[tuple[Tensor, Tensor, Groups]]:
     """The finite units (n, 1) and their members (n, k), for each number k of at least two."""
-    taking_part = _taking_part(squares)
+    taking_part = squares > 0
     counts = taking_part.sum(1) * squares.isfinite().all(1)
     for count in counts.unique().tolist():
         if count >= 2:

@@ -2,46 +2,39 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gradsurgery.primitives import numba_kernels as kernels
+from gradsurgery.primitives import numba_kernels, numba_row_kernels
 from gradsurgery.primitives.base import Column, Primitives, address_table
+from gradsurgery.primitives.numba_threads import on_threads, thread_count
 
 _TYPE_SAMPLES = {torch.float32: np.empty(0, np.float32), torch.float64: np.empty(0, np.float64)}
-_forked = False
-
-
-def _note_fork() -> None:
-    global _forked
-    _forked = True
-
-
-if hasattr(os, "register_at_fork"):
-    # OpenMP's threads do not survive a fork, and numba aborts a child that asks for them.
-    os.register_at_fork(after_in_child=_note_fork)
 
 
 class NumbaPrimitives(Primitives):
     def __init__(self, columns: Sequence[Column], outputs: Sequence[Tensor]) -> None:
         super().__init__(columns, outputs)
-        threads = 1 if _forked else torch.get_num_threads()
-        self._job = address_table(columns, outputs), _TYPE_SAMPLES[outputs[0].dtype], threads
+        self._table, self._threads = address_table(columns, outputs), thread_count()
+
+    def _run(self, kernel: Callable[..., Any], *arguments: Any) -> Any:
+        sample = _TYPE_SAMPLES[self.outputs[0].dtype]
+        return on_threads(self._threads, kernel, self._table, sample, self._threads, *arguments)
 
     def gram(self) -> Tensor:
-        return torch.from_numpy(kernels.gram(*self._job))
+        return torch.from_numpy(self._run(numba_kernels.gram))
 
     def weighted_sum(self, weights: Tensor) -> None:
-        kernels.weighted_sum(*self._job, weights.contiguous().numpy())
+        self._run(numba_kernels.weighted_sum, weights.contiguous().numpy())
 
     def row_gram(self, start: int, stop: int) -> Tensor:
-        gram = kernels.row_gram(*self._job, len(self.outputs[0]), start, stop)
-        return torch.from_numpy(gram).permute(2, 0, 1)
+        gram = self._run(numba_row_kernels.row_gram, len(self.outputs[0]), start, stop)
+        return torch.from_numpy(gram.transpose(2, 0, 1))
 
     def row_weighted_sum(self, weights: Tensor, start: int) -> None:
-        by_group = weights.T.contiguous().numpy()
-        kernels.row_weighted_sum(*self._job, len(self.outputs[0]), start, by_group)
+        by_group = np.ascontiguousarray(weights.numpy().T)
+        self._run(numba_row_kernels.row_weighted_sum, len(self.outputs[0]), start, by_group)

@@ -19,7 +19,7 @@ Promise = Literal[
     "non_conflicting",  # the result has no negative inner product with any group
     "non_conflicting_pair",  # the same, for two groups only
     "linear_when_aligned",  # without conflict, the plain sum or mean, as `output_scale` says
-    "sync_free_pair",  # two groups are reconciled without waiting for the device
+    "sync_free_pair",  # two groups take only element-wise ops, which never wait for a device
 ]
 
 
@@ -36,7 +36,7 @@ class Rule:
     #: What K copies of one gradient give: K times it ("sum"), itself ("mean") or neither.
     output_scale: ClassVar[Literal["sum", "mean", "own"]] = "own"
     promises: ClassVar[tuple[Promise, ...]] = ("scale_equivariant",)
-    #: Whether the rule keeps state for each unit, and so must see only the units that count.
+    #: Whether the rule keeps state for each unit, and so needs `Groups.unit_names`.
     remembers_units: ClassVar[bool] = False
 
     @property
@@ -54,6 +54,11 @@ class Rule:
         """If not, the rule must be shown gradients with the loss scale divided out."""
         return "scale_equivariant" in self.promises
 
+    @property
+    def pair_is_arithmetic(self) -> bool:
+        """If so, two groups are weighed in all units at once, and those that sit out are masked."""
+        return "sync_free_pair" in self.promises
+
     def begin(self, round: Round) -> None:
         """Called once a round, before any gradient is changed: the place to refuse it."""
 
@@ -69,7 +74,8 @@ class GramRule(Rule):
     def weigh(self, gram: Tensor, groups: Groups) -> Tensor:
         """Map float64 Gram matrices (units, K, K) to weights (units, K).
 
-        K is at least 2, every entry is finite and every diagonal entry is positive.
+        K is at least 2, every entry is finite and every diagonal entry is positive. Only a
+        rule that promises `sync_free_pair` sees other units too; its answers there are ignored.
         """
         raise NotImplementedError
 

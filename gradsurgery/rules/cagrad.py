@@ -12,10 +12,7 @@ from torch import Tensor
 from gradsurgery.rules.base import GramRule
 from gradsurgery.rules.groups import Groups
 from gradsurgery.rules.registry import register_rule
-from gradsurgery.solvers.geometry import (
-    RESOLUTION,
-    squared_norms,
-)
+from gradsurgery.solvers.geometry import RESOLUTION
 from gradsurgery.solvers.least_norm import segment_weights
 from gradsurgery.solvers.trust_ball import best_step_in_ball
 
@@ -46,8 +43,12 @@ class CAGrad(GramRule):
     def _divisors(self) -> dict[str, float]:
         return {"none": 1, "1+c": 1 + self.c, "1+c^2": 1 + self.c**2}
 
+    @property
+    def pair_is_arithmetic(self) -> bool:
+        return self.c < 1
+
     def weigh(self, gram: Tensor, groups: Groups) -> Tensor:
-        closed_form = groups.count == 2 and self.c < 1
+        closed_form = groups.count == 2 and self.pair_is_arithmetic
         step = _step_for_pair(gram, self.c) if closed_form else best_step_in_ball(gram, self.c)
         weights = step + 1 / groups.count
         return weights if self.rescale == "none" else weights / self._divisors[self.rescale]
@@ -55,17 +56,21 @@ class CAGrad(GramRule):
 
 def _step_for_pair(gram: Tensor, c: float) -> Tensor:
     """The step points at the best mix of the two, found along the line through both."""
-    # Scaled so that the two squared norms add up to one.
-    squares = squared_norms(gram)
-    total = squares.sum(-1, keepdim=True)
-    squares, inner = squares / total, gram[:, 0, 1:] / total
-    others, product = squares.flip(-1), squares.prod(-1, keepdim=True)
-    diameter = (inner * (2 * c * c) + c * c).clamp(min=0).sqrt()
-    sine = (others - squares) / (diameter * (1 - 2 * inner).sqrt())
-    cosine_squared = 1 - sine * sine
-    area_squared = (product - inner * inner).clamp(min=0)
-    on_line = torch.addcmul(others - inner, sine, (area_squared / cosine_squared).sqrt())
-    mix = segment_weights(torch.where(cosine_squared > 0, on_line, sine))
-    apart = (mix * mix * squares).sum(-1, keepdim=True)
-    length_squared = torch.addcmul(apart, mix.prod(-1, keepdim=True), inner, value=2)
-    return mix * (diameter * (4 * length_squared.maximum(apart * RESOLUTION)).rsqrt())
+    aa, ab, _, bb = gram.permute(1, 2, 0).flatten(0, 1)
+    scale = (aa + bb).reciprocal_()
+    aa, ab, bb = aa * scale, ab * scale, bb * scale
+    twice = ab + ab
+    diameter_squared = (twice + 1).clamp_(min=0).mul_(c * c)
+    # The best mix lies off the line's nearest point to zero; the angle's tangent is lean / √room.
+    lean = bb - aa
+    room = diameter_squared.addcmul(diameter_squared, twice, value=-1).addcmul_(
+        lean, lean, value=-1
+    )
+    area_squared = (aa * bb).addcmul_(ab, ab, value=-1).clamp_(min=RESOLUTION**20)
+    # Without room the shift is as large as it gets, which selects one end of the segment.
+    shift = area_squared.div_(room.clamp_(min=0)).sqrt_().mul_(lean).clamp_(-2, 2)
+    mix = segment_weights(torch.stack([(bb - ab).add_(shift), (aa - ab).sub_(shift)]).T)
+    first, second = mix.unbind(1)
+    apart = (first * first).mul_(aa).addcmul_(second * second, bb)
+    length_squared = apart.addcmul(first * second, twice).clamp_(min=apart.mul_(RESOLUTION))
+    return mix.mul_(diameter_squared.div_(length_squared).sqrt_().mul_(0.5).unsqueeze(1))

@@ -10,10 +10,7 @@ from gradsurgery.rules.base import GramRule
 from gradsurgery.rules.groups import Groups
 from gradsurgery.rules.registry import register_rule
 from gradsurgery.rules.symmetric import projection_weights
-from gradsurgery.solvers.geometry import (
-    norms_and_cosines,
-    squared_norms,
-)
+from gradsurgery.solvers.geometry import squared_norms
 
 
 @register_rule("confidence_gated")
@@ -24,7 +21,7 @@ class ConfidenceGated(GramRule):
     The CrossGrad-GS ablation names such a rule; this definition of it is our own.
 
     Args:
-        threshold: From 0, which gives `symmetric`, to 1, which gives `sum`.
+        threshold: From 0, which gives `symmetric`, to below 1, where it nears `sum`.
     """
 
     formula = "`symmetric` over the pairs with cos(gᵢ, gⱼ) < −threshold"
@@ -41,9 +38,9 @@ class ConfidenceGated(GramRule):
     threshold: float = 0.3
 
     def __post_init__(self) -> None:
-        self._expect(0 <= self.threshold <= 1, "threshold", "to be from 0 to 1")
+        self._expect(0 <= self.threshold < 1, "threshold", "to be at least 0 and below 1")
 
     def weigh(self, gram: Tensor, groups: Groups) -> Tensor:
-        _, cosines = norms_and_cosines(gram)
-        confident = cosines.clamp(min=-1) < -self.threshold
-        return projection_weights(gram * confident, squared_norms(gram))
+        norms = squared_norms(gram).sqrt()
+        bound = norms.unsqueeze(-1) * (norms.unsqueeze(-2) * self.threshold)
+        return projection_weights(gram * (gram.abs() > bound))

@@ -36,8 +36,12 @@ class ConFIG(PreferenceRule):
         "sync_free_pair",
     )
 
+    @property
+    def pair_is_arithmetic(self) -> bool:
+        return self.preference is None
+
     def weigh(self, gram: Tensor, groups: Groups) -> Tensor:
-        if groups.count == 2 and self.preference is None:
+        if groups.count == 2 and self.pair_is_arithmetic:
             norms = squared_norms(gram).sqrt()
             return norms.mean(-1, keepdim=True) / norms
         norms, cosines = norms_and_cosines(gram)

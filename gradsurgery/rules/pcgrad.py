@@ -38,13 +38,12 @@ class PCGrad(RandomRule, GramRule):
             super().begin(round)
 
     def weigh(self, gram: Tensor, groups: Groups) -> Tensor:
-        squares = squared_norms(gram)
         if groups.count == 2:
-            return projection_weights(gram.clamp(max=0), squares)
+            return projection_weights(gram)
         identity = torch.eye(groups.count, dtype=gram.dtype, device=gram.device)
         # Row i holds the weights that make up the i-th projected gradient.
         projected = identity.expand_as(gram)
-        along = gram / squares.unsqueeze(-1)
+        along = gram / squared_norms(gram).unsqueeze(-1)
         for others in self.orders_of_others(groups):
             overlap = (projected * along.index_select(1, others)).sum(-1, keepdim=True)
             projected = projected - overlap.clamp(max=0) * identity[others]

@@ -10,9 +10,7 @@ from torch import Tensor
 from gradsurgery.rules.base import GramRule
 from gradsurgery.rules.groups import Groups
 from gradsurgery.rules.registry import register_rule
-from gradsurgery.solvers.geometry import (
-    squared_norms,
-)
+from gradsurgery.solvers.geometry import column_sums, squared_norms
 
 
 @register_rule("symmetric")
@@ -47,10 +45,14 @@ class Symmetric(GramRule):
         return self.eps == 0
 
     def weigh(self, gram: Tensor, groups: Groups) -> Tensor:
-        squares = squared_norms(gram)
-        return projection_weights(gram.clamp(max=0), squares + self.eps if self.eps else squares)
+        return projection_weights(gram, self.eps)
 
 
-def projection_weights(conflicts: Tensor, squares: Tensor) -> Tensor:
-    """The weights that project away the inner products in `conflicts`, zero where none."""
-    return 1 - conflicts.sum(-2) / squares
+def projection_weights(gram: Tensor, eps: float = 0.0) -> Tensor:
+    """The weights that project away every negative inner product."""
+    squares = squared_norms(gram)
+    if gram.shape[1] == 2:
+        conflicts = gram[:, 0, 1:].clamp(max=0)
+    else:
+        conflicts = column_sums(gram.clamp(max=0))
+    return 1 - conflicts / (squares + eps if eps else squares)

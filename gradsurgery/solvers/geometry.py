@@ -29,9 +29,14 @@ def host_norms_and_cosines(gram: Tensor) -> tuple[Array, Array]:
     return norms.cpu().numpy(), cosines.cpu().numpy()
 
 
+def column_sums(matrices: Tensor) -> Tensor:
+    """Like `sum(-2)`, but the units stay innermost in memory, where torch vectorises over them."""
+    return matrices.permute(1, 2, 0).sum(0).T
+
+
 def times(matrices: Tensor, vectors: Tensor) -> Tensor:
     """Batched matrix-vector product, quicker than `matmul` on millions of tiny matrices."""
-    return (matrices * vectors.unsqueeze(-2)).sum(-1)
+    return column_sums(matrices.mT * vectors.unsqueeze(-1))
 
 
 def host_times(matrices: Array, vectors: Array) -> Array:
