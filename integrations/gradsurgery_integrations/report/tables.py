@@ -57,7 +57,7 @@ def difference_table(comparison: dict[str, Any], metric: str) -> Rows:
     for variant in others:
         cells = [
             f"{score['difference']:+.{digits}f}"
-            + ("" if score["p"] is None else f" (p={score['p']:.3f})")
+            + _p_value(score["p"])
             + (" *" if score["significant"] else "  ")
             for score in _columns(variant[metric])
         ]
@@ -73,6 +73,12 @@ def noise_note(comparison: dict[str, Any]) -> str:
         f"* exceeds seed noise: Welch's t-test over {seeds} seeds, Holm-corrected within each "
         "column, p < 0.05. No star means that a difference was not shown, not that there is none."
     )
+
+
+def _p_value(p: float | None) -> str:
+    if p is None:
+        return ""
+    return " (p<0.001)" if p < 0.001 else f" (p={p:.3f})"
 
 
 def _column_names(comparison: dict[str, Any]) -> list[str]:

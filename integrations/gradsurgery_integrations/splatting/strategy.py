@@ -30,7 +30,7 @@ def multi_view(strategy: Any) -> MultiViewStrategy:
     if isinstance(strategy, type) or not hasattr(strategy, "step_post_backward"):
         raise TypeError(f"expected a gsplat strategy such as DefaultStrategy(), got {strategy!r}")
     wrapped: MultiViewStrategy = _blank(type(strategy))
-    vars(wrapped).update(vars(strategy))
+    wrapped.__dict__.update(strategy.__dict__)
     return wrapped
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from gradsurgery_integrations.scenes import View
@@ -60,7 +60,7 @@ class Camera:
         # 0.2 is about 4% of a COLMAP scene. But a street camera in a large scene sees nearer.
         near = 0.04 * min(view.depth / frame.radius, 1.0) if view.depth else _NEAR_PLANE
 
-        def tensor(array: Array) -> Tensor:
+        def tensor(array: ArrayLike) -> Tensor:
             return torch.tensor(array, dtype=torch.float32, device=device)
 
         return cls(

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from gradsurgery_integrations.cameras import Regimes
 from gradsurgery_integrations.scene_regimes import split_scene
@@ -63,12 +64,24 @@ class Capture:
 
     def identity(self) -> dict[str, Any]:
         """What must stay the same for results to be continued or compared. Moving it is fine."""
-        digest = hashlib.sha256(self.scene.points.tobytes())
-        digest.update(self.scene.poses.astype(np.float32).tobytes())
-        digest.update(repr([(view.name, bool(view.is_test)) for view in self.scene.views]).encode())
+        views = self.scene.views
+        scene = _fingerprint(
+            self.scene.points,
+            self.scene.poses.astype(np.float32),
+            np.array([(view.name, view.is_test) for view in views]),
+        )
         options = asdict(self.options)
         del options["device"], options["cache_gb"]
-        return {"scene": digest.hexdigest()[:12], **options}
+        return {
+            "scene": scene,
+            **options,
+            "score_labels": self.labels_id(self.options.score_grouping),
+        }
+
+    def labels_id(self, grouping: str) -> str:
+        """A grouping can name a file, whose contents may change under the same name."""
+        regimes = self.split(grouping)
+        return _fingerprint(np.array(regimes.names)[regimes.labels])
 
     def _hold_out_validation(self) -> None:
         held_out: list[int] = []
@@ -86,6 +99,10 @@ class Capture:
                 f"{self.path} has too few cameras: {len(self.train)} to train on and "
                 f"{len(self.scored)} to score, where at least 2 and 1 are needed"
             )
+
+
+def _fingerprint(*arrays: NDArray[Any]) -> str:
+    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:12]
 
 
 def choose_device(name: str) -> torch.device:

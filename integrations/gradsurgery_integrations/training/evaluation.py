@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from statistics import fmean
 from typing import Any
 
@@ -21,11 +20,12 @@ _PERFECT_PSNR = 100.0  # JSON has no infinity
 def render_and_photo(trainer: Trainer, index: int) -> tuple[Tensor, Tensor]:
     capture = trainer.capture
     render = trainer.backbone.render(capture.cameras[index]).over(capture.background)
-    return render.clamp(0, 1), over(capture.photos[index], capture.background)
+    return render.nan_to_num().clamp(0, 1), over(capture.photos[index], capture.background)
 
 
 def evaluate(trainer: Trainer) -> Metrics:
     """The contents of metrics.json, but for the settings, history and diagnostics."""
+    _refuse_diverged(trainer)
     capture = trainer.capture
     scores = {index: score for index in capture.scored if (score := _score(trainer, index))}
     if not scores:
@@ -57,14 +57,19 @@ def ranked_views(metrics: Metrics) -> dict[str, list[dict[str, Any]]]:
     return {name: [view for view in views if view["group"] == name] for name in metrics["groups"]}
 
 
+def _refuse_diverged(trainer: Trainer) -> None:
+    # Non-finite Gaussians are culled, so the scores would not show it. A stray few do no harm.
+    for parameter in trainer.parameters():
+        if (~parameter.isfinite()).sum() > 0.01 * parameter.numel():
+            raise ValueError(f"training diverged within {trainer.renders} renders: lower lr_scale")
+
+
 def _score(trainer: Trainer, index: int) -> dict[str, float] | None:
     mask = trainer.capture.photos[index].mask
     if mask is not None and not mask.any():
         return None
     render, photo = render_and_photo(trainer, index)
     decibels = float(psnr(render, photo, mask))
-    if math.isnan(decibels):
-        raise ValueError(f"training diverged within {trainer.renders} renders: lower lr_scale")
     return {"psnr": min(decibels, _PERFECT_PSNR), "ssim": float(ssim(render, photo, mask))}
 
 

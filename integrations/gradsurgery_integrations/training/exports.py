@@ -28,6 +28,9 @@ def write_ply(trainer: Trainer, path: Path) -> None:
     splats["scales"] = splats["scales"] + math.log(frame.radius)
     splats["quats"] = normalize(splats["quats"], dim=1)
     splats["shN"] = pad(splats["shN"], (0, 0, 0, _HIGHER_HARMONICS - splats["shN"].shape[1]))
+    # gsplat drops non-finite Gaussians itself, but for one bad opacity it drops them all.
+    kept = splats["opacities"].isfinite()
+    splats = {name: value[kept] for name, value in splats.items()}
     with atomic(path) as file:
         file.write(export_splats(**splats, format="ply"))
 

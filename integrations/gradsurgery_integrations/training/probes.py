@@ -48,12 +48,13 @@ def variance_split(trainer: Trainer) -> dict[str, Any] | None:
     if len(regimes) < 2:
         return None
     estimator = VarianceEstimator({name: len(views) for name, views in regimes.items()})
-    parameters = [value for group in trainer.optimizer.param_groups for value in group["params"]]
     with _probing(trainer) as draw:
         for name, views in regimes.items():
             for index in draw.sample(views, min(_VIEWS_PER_REGIME, len(views))):
                 trainer.view_loss(index)[1].backward()
-                estimator.add(name, [parameter.grad for parameter in parameters])
+                gradients = [parameter.grad for parameter in trainer.parameters()]
+                # One broken Gaussian must not cost a finished run its outputs.
+                estimator.add(name, [g if g is None else g.nan_to_num_(0, 0, 0) for g in gradients])
                 trainer.optimizer.zero_grad()
     split = estimator.result()
     derived = ("one_view", "random_pair", "groups_matter", "verdict")

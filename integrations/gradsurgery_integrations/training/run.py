@@ -88,4 +88,5 @@ def rehearse(capture: Capture, settings: Settings) -> None:
 
 def identify(capture: Capture, settings: Settings) -> dict[str, Any]:
     """Everything that decides a run's result, by name."""
-    return capture.identity() | settings.flat(capture.device.type)
+    labels = {"grouping_labels": capture.labels_id(settings.recipe.grouping)}
+    return capture.identity() | settings.flat(capture.device.type) | labels

@@ -61,6 +61,9 @@ class Trainer:
     def finished(self) -> bool:
         return self.renders >= self.settings.budget.renders
 
+    def parameters(self) -> list[Tensor]:
+        return [value for group in self.optimizer.param_groups for value in group["params"]]
+
     def train_until(self, renders: int, pause: Callable[[], bool] = lambda: False) -> None:
         """Step until `renders` views are rendered in all, or until `pause` says so after a step."""
         started = self._clock()

@@ -9,7 +9,7 @@ import torch
 from gradsurgery_integrations.raster import rasterization
 from gradsurgery_integrations.training import job
 from gradsurgery_integrations.training.checkpoint import load_checkpoint, save_checkpoint
-from gradsurgery_integrations.training.evaluation import render_and_photo
+from gradsurgery_integrations.training.evaluation import evaluate, render_and_photo
 from gradsurgery_integrations.training.exports import render_name, write_ply
 from gradsurgery_integrations.training.recipes import RECIPES
 from gradsurgery_integrations.training.storage import atomic
@@ -100,6 +100,18 @@ def test_resuming_names_what_differs(capture, tmp_path):
         load_checkpoint(short_run(load(write_scene(tmp_path / "other", points=200))), path)
 
 
+def test_an_edited_labels_file_is_a_different_setting(capture, tmp_path):
+    def run_with(near):
+        rows = (f"{view.name},{int(i >= near)}" for i, view in enumerate(capture.scene.views))
+        (tmp_path / "labels.csv").write_text("\n".join(["name,label", *rows]))
+        recipe = replace(RECIPES["default"], grouping=str(tmp_path / "labels.csv"))
+        return short_run(load(capture.path), recipe)
+
+    save_checkpoint(run_with(near=9), tmp_path / "checkpoint.pt")
+    with pytest.raises(ValueError, match="grouping_labels was"):
+        load_checkpoint(run_with(near=5), tmp_path / "checkpoint.pt")
+
+
 def test_foreign_checkpoints_are_refused(capture, tmp_path):
     run, path = short_run(capture), tmp_path / "checkpoint.pt"
     save_checkpoint(run, path)
@@ -148,6 +160,17 @@ def test_the_ply_renders_the_same_from_the_scenes_own_cameras(tmp_path):
         packed=False,
     )
     assert (image[0].clamp(0, 1) - render_and_photo(run.trainer, 0)[0]).abs().mean() < 2e-3
+
+
+def test_one_broken_gaussian_is_left_out_but_divergence_is_an_error(capture, tmp_path):
+    run = short_run(capture, renders=2, diagnose=True)
+    opacities = run.trainer.backbone.params["opacities"].data
+    opacities[0] = torch.nan
+    job.train_to_folder(run, tmp_path)
+    assert len(read_ply(tmp_path / "splats.ply")) == 299
+    opacities[:] = torch.nan
+    with pytest.raises(ValueError, match="diverged"):
+        evaluate(run.trainer)
 
 
 def test_renders_of_images_with_one_base_name_do_not_collide(tmp_path):

@@ -1,3 +1,4 @@
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -151,8 +152,6 @@ def test_schedules_are_stock_at_the_stock_number_of_steps():
 
 @pytest.mark.gpu
 def test_only_the_rasterizer_waits_for_the_gpu(scene):
-    import warnings
-
     run = short_run(load(scene, "cuda"), "crossgrad", renders=30_000)
     run.warm_up()
     run.trainer.train_until(4)
@@ -164,6 +163,4 @@ def test_only_the_rasterizer_waits_for_the_gpu(scene):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     waits = [warning.filename for warning in caught if "synchronizing" in str(warning.message)]
-    assert [
-        file for file in waits if "site-packages" not in file and "dist-packages" not in file
-    ] == []
+    assert [file for file in waits if "gradsurgery" in file and "gsplat" not in file] == []

@@ -29,7 +29,8 @@ def run_tasks(capture: Capture, tasks: Sequence[Task], jobs: int) -> Iterator[No
     jobs = min(jobs, len(tasks))
     if jobs <= 1:
         for task in tasks:
-            yield _train(capture, task)
+            _train(capture, task)
+            yield
         return
     context = multiprocessing.get_context("spawn")  # CUDA and thread pools do not survive a fork
     lifeline, held = context.Pipe(duplex=False)
@@ -53,10 +54,7 @@ def _train(capture: Capture, task: Task) -> None:
 
 
 def _start_worker(threads: int, lifeline: Connection) -> None:
-    import numba
-
     torch.set_num_threads(threads)
-    numba.set_num_threads(min(threads, numba.get_num_threads()))
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def exit_with_parent() -> None:
