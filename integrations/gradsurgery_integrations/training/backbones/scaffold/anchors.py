@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradsurgery_integrations.training.backbones import parts
 from gradsurgery_integrations.training.backbones.scaffold import decoding
-from gradsurgery_integrations.training.backbones.scaffold.decoding import GAUSSIANS_PER_ANCHOR, E_
+from gradsurgery_integrations.training.backbones.scaffold.decoding import GAUSSIANS_PER_ANCHOR
 
 _KEY_BITS = 21
 _GROW_GRADIENT = 2e-4
@@ -32,7 +32,8 @@ def new_anchors(centres: Tensor, sizes: Tensor, features: Tensor) -> dict[str, T
 def initial_anchors(points: Tensor, limit: int) -> tuple[dict[str, Tensor], float]:
     """At most `limit` anchors, in the voxels that hold points, and the size of those voxels."""
     points = points[torch.randperm(len(points))[: max(limit, 4)]]
-    voxel = float(parts.neighbour_distances(points).median()) / E_("V", 4)
+    # The middle level of growth is then as fine as the points.
+    voxel = float(parts.neighbour_distances(points).median()) / _LEVELS[1][0]
     keys, voxel_of = _voxel_keys(points, voxel).unique(return_inverse=True)
     centres = _voxel_centres(points[_first_members(voxel_of, len(keys))], voxel)
     sizes = parts.neighbour_distances(centres).nan_to_num(voxel)  # a lone anchor has no neighbour

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-GAUSSIANS_PER_ANCHOR = int(os.environ.get("K", 10))
+GAUSSIANS_PER_ANCHOR = 10
 FEATURES = 32
 _INPUTS = FEATURES + 4  # and the direction and distance from the camera
 _HIDDEN = 32
 # What each MLP puts out for one Gaussian.
 DECODERS = {"opacity_mlp": (1,), "color_mlp": (3,), "shape_mlp": (3, 4)}
-E_ = lambda n, d: float(os.environ.get(n, d))
+# A Gaussian that is switched off gets no gradient. Without this, half would start that way.
+_INITIAL_OPACITY = 0.3
 
 
 class Gaussians(NamedTuple):
@@ -33,7 +33,7 @@ def new_decoder(name: str) -> Tensor:
     """A two-layer MLP as one flat tensor, so that it is reconciled and stepped in one piece."""
     layers = [torch.nn.Linear(inputs, outputs) for outputs, inputs in _layer_shapes(name)]
     if name == "opacity_mlp":
-        layers[1].bias.data += E_("OB", 0)
+        layers[1].bias.data += _INITIAL_OPACITY
     return torch.cat([value.detach().flatten() for layer in layers for value in layer.parameters()])
 
 
@@ -46,9 +46,7 @@ def positions(params: Mapping[str, Tensor]) -> Tensor:
 def decode(params: Mapping[str, Tensor], eye: Tensor) -> Gaussians:
     rays = params["anchors"] - eye
     distances = rays.norm(dim=1, keepdim=True).clamp_min_(1e-12)
-    inputs = torch.cat(
-        [params["features"], rays / distances, distances.log1p() * E_("D", 1)], dim=1
-    )
+    inputs = torch.cat([params["features"], rays / distances, distances.log1p()], dim=1)
     (opacities,), (colors,), (sizes, quats) = (
         _run(name, params[name], inputs) for name in DECODERS
     )
