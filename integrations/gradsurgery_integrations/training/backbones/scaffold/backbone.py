@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +12,13 @@ from torch.nn import Parameter
 
 from gradsurgery_integrations.training.backbones import parts
 from gradsurgery_integrations.training.backbones.protocol import Rendering, Setup
-from gradsurgery_integrations.training.backbones.scaffold import anchors, decoding
-from gradsurgery_integrations.training.backbones.scaffold.decoding import GAUSSIANS_PER_ANCHOR, E_
+from gradsurgery_integrations.training.backbones.scaffold import anchors, baking, decoding
+from gradsurgery_integrations.training.backbones.scaffold.decoding import GAUSSIANS_PER_ANCHOR
 from gradsurgery_integrations.training.backbones.scaffold.statistics import Statistics
 from gradsurgery_integrations.training.camera import Camera
 
 _VOLUME_WEIGHT = 1e-3
+_INITIAL_SHARE = 0.8  # of the cap, at most, so that there is room to grow
 
 
 class Scaffold:
@@ -25,9 +27,8 @@ class Scaffold:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.max_anchors = setup.max_gaussians // GAUSSIANS_PER_ANCHOR
-        initial, self.voxel = anchors.initial_anchors(
-            setup.points, max(1, int(self.max_anchors * E_("F", 0.5)))
-        )
+        limit = math.ceil(_INITIAL_SHARE * self.max_anchors)
+        initial, self.voxel = anchors.initial_anchors(setup.points, limit)
         initial |= {name: decoding.new_decoder(name).to(setup.points) for name in decoding.DECODERS}
         self.params = {
             name: Parameter(value, requires_grad=name != "anchors")
@@ -42,15 +43,15 @@ class Scaffold:
         return len(self.params["anchors"]) * GAUSSIANS_PER_ANCHOR
 
     def learning_rates(self, progress: float) -> dict[str, float]:
-        m = E_("M", 1)
         return {
             "features": 7.5e-3,
-            "offsets": E_("OL", 1e-2) * 0.01**progress,
+            # Published as 0.01 times the extent in the scene's own units, which we take to be 5.
+            "offsets": 5e-2 * 0.01**progress,
             "offset_scales": 7e-3,
             "scales": 7e-3,
-            "opacity_mlp": m * 2e-3 * 0.01**progress,
-            "color_mlp": m * 8e-3 * (5e-5 / 8e-3) ** progress,
-            "shape_mlp": m * 4e-3,
+            "opacity_mlp": 2e-3 * 0.01**progress,
+            "color_mlp": 8e-3 * (5e-5 / 8e-3) ** progress,
+            "shape_mlp": 4e-3,
         }
 
     def render(self, camera: Camera) -> Rendering:
@@ -73,15 +74,13 @@ class Scaffold:
             self.statistics.add(self.params["anchors"], info)
         self._watched.clear()
         schedule = self.setup.schedule
-        if (
-            schedule.scaled(1_500) < step < schedule.refine_stop
-            and step % schedule.refine_every == 0
-        ):
+        growing = schedule.scaled(1_500) < step < schedule.refine_stop
+        if growing and step % schedule.refine_every == 0:
             self._refine(views=schedule.refine_every * schedule.views_per_step)
 
     def _refine(self, views: int) -> None:
         kept = ~self.statistics.take_transparent(views)
-        if not kept.any():
+        if not kept.any():  # with no anchor left, none could grow again
             kept = ~kept
         room = self.max_anchors - int(kept.sum())
         gradients = self.statistics.take_gradients(views)
@@ -98,9 +97,7 @@ class Scaffold:
         self.statistics = Statistics(*map(resized, self.statistics))
 
     def export(self) -> dict[str, Tensor]:
-        from gradsurgery_integrations.training.backbones.scaffold.baking import bake
-
-        return bake(self._detached(), self.setup)
+        return baking.bake(self._detached(), self.setup)
 
     def _detached(self) -> dict[str, Tensor]:
         return {name: value.detach() for name, value in self.params.items()}

@@ -14,7 +14,6 @@ from gradsurgery_integrations.training.backbones import parts
 from gradsurgery_integrations.training.backbones.protocol import Setup
 from gradsurgery_integrations.training.backbones.scaffold.decoding import (
     GAUSSIANS_PER_ANCHOR,
-    E_,
     decode,
     positions,
 )
@@ -23,15 +22,18 @@ from gradsurgery_integrations.training.backbones.vanilla import Vanilla
 from gradsurgery_integrations.training.camera import Camera
 
 _MIN_OPACITY = 1 / 255  # rasterizers skip anything fainter
+_FITTING_SHARE = 0.1  # steps of fitting for each render of training
 
 
 def bake(params: Mapping[str, Tensor], setup: Setup) -> dict[str, Tensor]:
     """Average what the training cameras decode, then fit that to the model's own renders."""
-    draw = random.Random(0)
-    cameras = draw.sample(setup.cameras, len(setup.cameras))
+    cameras = random.Random(0).sample(setup.cameras, len(setup.cameras))
+    # Only its renderer and optimizers are wanted, so it starts from the fewest points it can.
     plain = Vanilla(replace(setup, points=setup.points[:4], colors=setup.colors[:4]))
-    parts.replace_parameters(plain.params, plain.optimizers, _averaged(params, cameras, setup))
-    steps = int(setup.schedule.renders * E_("BS", 0.1)) if plain.gaussians else 0
+    parts.replace_parameters(
+        plain.params, plain.optimizers, _averaged(params, cameras, setup.recipe.sh_degree)
+    )
+    steps = int(setup.schedule.renders * _FITTING_SHARE) if plain.gaussians else 0
     for step in range(steps):
         camera = cameras[step % len(cameras)]
         target = parts.rasterize(
@@ -40,18 +42,17 @@ def bake(params: Mapping[str, Tensor], setup: Setup) -> dict[str, Tensor]:
         with torch.enable_grad():
             rendering = plain.render(camera)
             (l1_loss(rendering.rgb, target.rgb) + l1_loss(rendering.alpha, target.alpha)).backward()
+        factor = 2 * (1 - step / steps)  # a short fit: larger steps than training, fading out
         for name, rate in plain.learning_rates(0).items():
             optimizer = plain.optimizers[name]
-            optimizer.param_groups[0]["lr"] = (
-                rate * E_("BL", 2) * (1 - step / steps) * (E_("BH", 5) if name == "shN" else 1)
-            )
+            optimizer.param_groups[0]["lr"] = rate * factor * (5 if name == "shN" else 1)
             optimizer.step()
             optimizer.zero_grad()
     return plain.export()
 
 
 def _averaged(
-    params: Mapping[str, Tensor], cameras: Sequence[Camera], setup: Setup
+    params: Mapping[str, Tensor], cameras: Sequence[Camera], sh_degree: int
 ) -> dict[str, Tensor]:
     """Opacity is the mean over the views of an anchor. The rest is weighted by opacity too."""
     means = positions(params)
@@ -75,5 +76,5 @@ def _averaged(
         "quats": normalize(quats),
         "opacities": opacities[kept].logit(eps=1e-3),
         "sh0": parts.color_to_sh0(colors),
-        "shN": means.new_zeros(len(quats), (setup.recipe.sh_degree + 1) ** 2 - 1, 3),
+        "shN": means.new_zeros(len(quats), (sh_degree + 1) ** 2 - 1, 3),
     }
