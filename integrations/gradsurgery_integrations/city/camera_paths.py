@@ -28,7 +28,7 @@ class Camera:
 
     def to_pixels(self, local: NDArray[np.float64]) -> NDArray[np.float64]:
         centre = np.array([self.width / 2, self.height / 2])
-        return self.focal * local[..., :2] / np.maximum(local[..., 2:], 1e-3) + centre
+        return np.asarray(self.focal * local[..., :2] / np.maximum(local[..., 2:], 1e-3) + centre)
 
 
 Path = tuple[NDArray[np.float64], NDArray[np.float64]]  # positions and viewing directions
@@ -52,8 +52,8 @@ def place_cameras(
 
 def _upright(direction: NDArray[np.float64]) -> NDArray[np.float64]:
     forward = direction / np.linalg.norm(direction)
-    right = np.cross(forward, (0, 0, 1))
-    right /= np.linalg.norm(right)
+    level = np.cross(forward, (0, 0, 1))
+    right = level / np.linalg.norm(level)
     return np.column_stack([right, np.cross(forward, right), forward])
 
 

@@ -19,7 +19,7 @@ class Layout:
     @property
     def half_size(self) -> NDArray[np.float64]:
         """From the centre to the middle of the outermost roads."""
-        return np.array(self.blocks) * PITCH / 2
+        return np.array([count * PITCH / 2 for count in self.blocks])
 
     @property
     def is_elongated(self) -> bool:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from .camera_paths import Camera
@@ -21,7 +20,7 @@ class RayCaster:
 
     def __init__(self, solids: NDArray[np.void], ground: NDArray[np.uint8], horizon: Vector):
         self._corners = corners(solids)
-        radii = tuple(map(float, horizon))
+        radii = (float(horizon[0]), float(horizon[1]), float(horizon[2]))
         self._world = (solids, ground, radii, *_shadow_cells(self._corners, horizon))
 
     def render(self, camera: Camera) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
@@ -79,8 +78,8 @@ def _along(origin: Vector, direction: Vector, t: float) -> Vector:
 
 @kernel
 def _direction(rays: Any, row: int, column: int) -> Vector:
-    direction: Vector = _along(_along(rays[1], rays[2], column * 1.0), rays[3], row * 1.0)
-    return direction
+    """`rays` holds the origin, the first ray, and the steps to the next column and row."""
+    return _along(_along(rays[1], rays[2], column * 1.0), rays[3], row * 1.0)
 
 
 @kernel
@@ -131,7 +130,7 @@ def _find_hits(
                     depths[row, column], hits[row, column] = depth, index
 
 
-@njit(nogil=True, fastmath=True, error_model="numpy")
+@kernel
 def _cast(
     solids: Any,
     ground: Any,

@@ -1,7 +1,8 @@
 """The convex solids that the city is made of, and where a ray meets one."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numba import njit
@@ -21,7 +22,11 @@ SOLID = np.dtype(
 )
 MISS = 1e30
 
-kernel: Any = njit(nogil=True, fastmath=True, error_model="numpy", no_cpython_wrapper=True)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def kernel(function: _Function) -> _Function:
+    return cast(_Function, njit(nogil=True, fastmath=True, error_model="numpy")(function))
 
 
 def corners(solids: NDArray[np.void]) -> NDArray[np.float64]:

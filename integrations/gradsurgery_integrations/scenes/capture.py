@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 from .lens import Lens
 
+LARGEST_COORDINATE = 1e30  # anything beyond is as good as infinite in float32
+
 
 @dataclass
 class Shot:
@@ -49,7 +51,7 @@ def clean_name(name: str) -> str:
 
 
 def checked_cloud(points: NDArray[Any], colors: NDArray[Any], source: Path) -> Cloud:
-    broken = int((~np.isfinite(points).all(axis=1)).sum())
+    broken = int((~(np.abs(points) < LARGEST_COORDINATE).all(axis=1)).sum())
     if broken:
         raise ValueError(f"{source}: {broken} of {len(points)} points are not finite")
     return Cloud(points.astype(np.float64, copy=False), colors.astype(np.float32, copy=False))

@@ -117,7 +117,7 @@ def read_points(records: Records) -> NDArray[np.void]:
         return np.zeros(0, _POINT)
     windows = sliding_window_view(np.fromfile(records.path, np.uint8), _POINT.itemsize)
     points = windows[np.asarray(records.starts)].view(_POINT)[:, 0]
-    return points.take(np.argsort(points["id"], kind="stable"))
+    return np.asarray(points.take(np.argsort(points["id"], kind="stable")))
 
 
 def read_observations(records: Records) -> Iterator[tuple[int, NDArray[np.uint64]]]:

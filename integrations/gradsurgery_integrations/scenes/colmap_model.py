@@ -20,7 +20,7 @@ _DANGLING = {  # how pycolmap says that a record of each part is missing
     "cameras": r"Camera (with ID )?\d+.* not (found|exist)",
     "rigs": r"Rig with ID \d+ does not exist",
     "frames": r"map::at|Frame with ID \d+ does not exist",
-    "images": r"Image with ID \d+ does not exist",
+    "images": r"Image with ID \d+ does not exist|range_check",
 }
 
 
@@ -104,8 +104,10 @@ def _explain(error: str, culprit: Path, files: dict[str, Path]) -> str:
     """pycolmap's complaint, which quotes its C++ source, in terms of the user's files."""
     cause = re.sub(r"^\[.*?\]\s*", "", " ".join(error.split()))
     for part, pattern in _DANGLING.items():
-        if part in files and files[part] != culprit and re.search(pattern, cause):
-            return f"{files[part]}: truncated? It lacks records that {culprit.name} refers to"
+        # In a model without rigs, each camera is its own rig.
+        lacking = files.get(part, files["cameras"])
+        if lacking != culprit and re.search(pattern, cause):
+            return f"{lacking}: looks truncated: it lacks records that {culprit.name} refers to"
     if "line_stream" in cause:
         return f"{culprit}: a line lacks fields, or they are not numbers separated by spaces"
     if "point2D" in cause or "points2D" in cause:

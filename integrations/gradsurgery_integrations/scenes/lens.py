@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 Size = tuple[int, int]  # width, height
 
 PANORAMA = "EQUIRECTANGULAR"
+_NODE_SPACING = 1 / 200  # in focal lengths
 
 
 @dataclass(frozen=True)
@@ -70,20 +71,28 @@ def same_shape(first: tuple[float, float], second: tuple[float, float]) -> bool:
 def sampling_grid(lens: Lens) -> torch.Tensor:
     """For each pixel of the lens's pinhole, where the photo shows it, in -1..1 (H x W x 2)."""
     width, height = int(lens.width), int(lens.height)
-    rays = np.ones((height, width, 3))
-    rays[..., 0] = (np.arange(width) + 0.5 - lens.cx) / lens.fx
-    rays[..., 1] = (np.arange(height)[:, None] + 0.5 - lens.cy) / lens.fy
-    rays = rays.reshape(-1, 3)
-
-    # With unit focal length and no offset, COLMAP's projection is the distortion alone.
-    camera = pycolmap.Camera.create_from_model_id(
-        0, pycolmap.CameraModelId(lens.model), 1.0, width, height
+    # The warp is smooth, so it is interpolated between a few of its values. Captures with a lens
+    # for each image would otherwise spend longer here than on decoding.
+    step = max(1.0, min(lens.fx, lens.fy) * _NODE_SPACING)
+    x, y = (
+        np.linspace(0.5, size - 0.5, max(2, math.ceil(size / step))) for size in (width, height)
     )
-    pinhole = [1.0] * len(camera.focal_length_idxs()) + [0.0, 0.0]
-    camera.params = [*pinhole, *lens.distortion]
-    bent = camera.img_from_cam(rays)
-    if lens.radial8:
-        bent += rays[:, :2] * lens.radial8 * np.square(rays[:, :2]).sum(1, keepdims=True) ** 4
+    plane = np.stack(np.meshgrid((x - lens.cx) / lens.fx, (y - lens.cy) / lens.fy), axis=-1)
+    bent = _distort(lens, plane.reshape(-1, 2)).reshape(plane.shape)
     pixels = bent * (lens.fx, lens.fy) + (lens.cx, lens.cy)
-    grid = np.nan_to_num(pixels / (width / 2, height / 2) - 1, nan=2).clip(-2, 2)
-    return torch.from_numpy(grid.astype(np.float32).reshape(height, width, 2))
+    nodes = torch.from_numpy(pixels / (width / 2, height / 2) - 1).float()
+    grid = torch.nn.functional.interpolate(
+        nodes.permute(2, 0, 1)[None], (height, width), mode="bilinear", align_corners=True
+    )
+    return grid[0].permute(1, 2, 0).nan_to_num_(2).clamp_(-2, 2)
+
+
+def _distort(lens: Lens, plane: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Move points of the plane z = 1 as the lens does."""
+    # With unit focal length and no offset, COLMAP's projection is the distortion alone.
+    camera = pycolmap.Camera.create_from_model_id(0, pycolmap.CameraModelId(lens.model), 1.0, 1, 1)
+    camera.params = [*[1.0] * len(camera.focal_length_idxs()), 0.0, 0.0, *lens.distortion]
+    bent = camera.img_from_cam(np.column_stack([plane, np.ones(len(plane))]))
+    return np.asarray(
+        bent + plane * lens.radial8 * np.square(plane).sum(axis=1, keepdims=True) ** 4
+    )

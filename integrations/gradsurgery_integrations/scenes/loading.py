@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from .capture import Shot
+from .capture import LARGEST_COORDINATE, Shot
 from .image_files import ImageFile, existing, find_image, measure
 from .layouts import read_capture
 from .lens import Lens
@@ -60,14 +60,14 @@ def load_scene(
 def _rigid_poses(shots: list[Shot]) -> NDArray[np.float64]:
     """4 x 4 poses with exact rotations. A uniform scale, as exporters leave, is divided out."""
 
-    def require(holds: NDArray[np.bool_], fault: str) -> None:
+    def require(holds: NDArray[np.bool_] | np.bool_, fault: str) -> None:
         if not holds.all():
             shot = shots[int(holds.argmin())]
             raise ValueError(f"{shot.source}: the pose of {shot.name} {fault}")
 
     poses = np.tile(np.eye(4), (len(shots), 1, 1))
     poses[:, :3] = [shot.camera_to_world for shot in shots]
-    require((np.abs(poses) < 1e30).all(axis=(1, 2)), "is not finite")
+    require((np.abs(poses) < LARGEST_COORDINATE).all(axis=(1, 2)), "is not finite")
     volumes = np.linalg.det(poses[:, :3, :3])
     require(volumes > 0, "is mirrored or singular, not a rotation")
     rotations = poses[:, :3, :3] / np.cbrt(volumes)[:, None, None]

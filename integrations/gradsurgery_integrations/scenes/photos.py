@@ -114,7 +114,7 @@ def _read_mask(picture: Picture, size: Size) -> NDArray[np.bool_]:
             )
     # Half of the maximum suits masks of 0 and 1 as well as JPEG masks with noise around black.
     keep = Image.fromarray((values > values.max() // 2).astype(np.uint8) * np.uint8(255))
-    return np.array(keep.resize(size, Image.Resampling.BOX)) == 255
+    return np.asarray(np.array(keep.resize(size, Image.Resampling.BOX)) == 255)
 
 
 def _undistort(pixels: torch.Tensor, mask: torch.Tensor | None, lens: Lens) -> _Stored:

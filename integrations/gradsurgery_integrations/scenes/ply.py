@@ -48,4 +48,4 @@ def _unit_colors(colors: NDArray[Any] | None, count: int) -> NDArray[Any]:
         return np.full((count, 3), 0.5)
     colors_are_fractions = colors.dtype.kind == "f" and not (colors > 1.5).any()
     white = 1 if colors_are_fractions else 65535 if (colors > 255).any() else 255
-    return np.nan_to_num(colors / np.float32(white)).clip(0, 1)
+    return np.asarray(np.nan_to_num(colors / np.float32(white)).clip(0, 1))

@@ -42,7 +42,8 @@ def _shots(path: Path, document: Any) -> list[Shot]:
     frames = document.get("frames") if isinstance(document, dict) else None
     if not isinstance(frames, list) or not frames:
         raise ValueError(f"{path}: expected an object with a list of 'frames' that is not empty")
-    folder, names, shots = path.parent, [], []
+    folder, names = path.parent, []
+    shots: list[Shot] = []
     shared = {key: value for key, value in document.items() if key != "frames"}
     try:
         for frame in frames:

@@ -206,3 +206,11 @@ def test_missing_model_file_is_named(tmp_path, part):
     (write_colmap_scene(tmp_path) / f"sparse/0/{part}.bin").unlink()
     with pytest.raises(FileNotFoundError, match=rf"{part}\.bin: missing"):
         load_scene(tmp_path)
+
+
+@pytest.mark.parametrize("kept", [0, 5])
+def test_three_file_model_that_lacks_cameras(tmp_path, kept):
+    path = write_model(tmp_path, make_shots(), binary=False, rigs=False) / "cameras.txt"
+    path.write_text("".join(path.read_text().splitlines(True)[3 : 3 + kept]))
+    with pytest.raises(ValueError, match=r"cameras\.txt: looks truncated"):
+        load_scene(tmp_path, with_images=False)

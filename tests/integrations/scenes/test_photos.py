@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 
 from gradsurgery_integrations.scenes import load_scene
+from gradsurgery_integrations.scenes.lens import Lens, sampling_grid
 from tests.integrations.scenes.checks import assert_photos_match_views, photo_error
 from tests.integrations.scenes.writers import (
     make_camera,
@@ -184,3 +185,11 @@ def test_panorama_has_a_pose_but_no_photo(tmp_path):
 def test_downscale_below_one(tmp_path, downscale):
     with pytest.raises(ValueError, match="downscale must be at least 1"):
         load_scene(tmp_path, downscale=downscale)
+
+
+def test_interpolated_warp_of_a_large_photo_is_within_a_fiftieth_of_a_pixel():
+    camera = make_camera(900, 600, "OPENCV", (-0.3, 0.1, 0.003, -0.002))
+    grid = sampling_grid(Lens(900, 600, 990, 990, 450, 300, "OPENCV", tuple(camera.params[4:])))
+    x, y = np.random.default_rng(0).integers(0, (900, 600), (1000, 2)).T
+    exact = camera.img_from_cam(np.column_stack([x - 449.5, y - 299.5, np.full(1000, 990.0)]))
+    np.testing.assert_allclose((grid.numpy()[y, x] + 1) * (450, 300), exact, atol=0.02)
