@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -39,18 +40,17 @@ def new_decoder(name: str) -> Tensor:
 
 def positions(params: Mapping[str, Tensor]) -> Tensor:
     """The Gaussians' means, which are the same from every view."""
-    reach = params["offset_scales"].exp()[:, None]
-    return torch.addcmul(params["anchors"][:, None], params["offsets"], reach).view(-1, 3)
+    anchors, reach = params["anchors"], _for_each_gaussian(params["offset_scales"].exp())
+    centres = torch.cat([anchors] * GAUSSIANS_PER_ANCHOR, dim=1)
+    return torch.addcmul(centres, params["offsets"].flatten(1), reach).view(-1, 3)
 
 
 def decode(params: Mapping[str, Tensor], eye: Tensor) -> Gaussians:
     rays = params["anchors"] - eye
     distances = rays.norm(dim=1, keepdim=True).clamp_min_(1e-12)
     inputs = torch.cat([params["features"], rays / distances, distances.log1p()], dim=1)
-    (opacities,), (colors,), (sizes, quats) = (
-        _run(name, params[name], inputs) for name in DECODERS
-    )
-    scales = sizes.sigmoid().view(len(rays), -1, 3) * params["scales"].exp()[:, None]
+    opacities, colors, sizes, quats = _run_decoders(params, inputs)
+    scales = sizes.sigmoid() * _for_each_gaussian(params["scales"].exp())
     return Gaussians(
         positions(params),
         quats.view(-1, 4),
@@ -60,14 +60,34 @@ def decode(params: Mapping[str, Tensor], eye: Tensor) -> Gaussians:
     )
 
 
+def _for_each_gaussian(vectors: Tensor) -> Tensor:
+    """Repeat each anchor's vector. torch broadcasts and sums slowly over an axis of three."""
+    return vectors @ _repeater(vectors.device)
+
+
+@functools.cache
+def _repeater(device: torch.device) -> Tensor:
+    return torch.eye(3, device=device).repeat(1, GAUSSIANS_PER_ANCHOR)
+
+
 def _layer_shapes(name: str) -> list[tuple[int, int]]:
     heads = [(GAUSSIANS_PER_ANCHOR * width, _HIDDEN) for width in DECODERS[name]]
     return [(_HIDDEN, _INPUTS), *heads]
 
 
-def _run(name: str, flat: Tensor, inputs: Tensor) -> list[Tensor]:
+def _layers(name: str, flat: Tensor) -> list[tuple[Tensor, Tensor]]:
     shapes = _layer_shapes(name)
     pieces = flat.split([size for rows, columns in shapes for size in (rows * columns, rows)])
-    first, *heads = zip(map(Tensor.view, pieces[::2], shapes), pieces[1::2], strict=True)
-    hidden = linear(inputs, *first).relu_()
-    return [linear(hidden, *head) for head in heads]
+    return list(zip(map(Tensor.view, pieces[::2], shapes), pieces[1::2], strict=True))
+
+
+def _run_decoders(params: Mapping[str, Tensor], inputs: Tensor) -> list[Tensor]:
+    decoders = [_layers(name, params[name]) for name in DECODERS]
+    # The first layers share their input, so they run as one.
+    weight, bias = map(torch.cat, zip(*(layers[0] for layers in decoders), strict=True))
+    hidden = linear(inputs, weight, bias).relu_().split(_HIDDEN, dim=1)
+    return [
+        linear(units, *head)
+        for units, layers in zip(hidden, decoders, strict=True)
+        for head in layers[1:]
+    ]
