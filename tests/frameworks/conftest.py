@@ -3,6 +3,8 @@ from unittest import mock
 
 import pytest
 
+from tests.frameworks import plain
+
 
 @pytest.fixture(autouse=True)
 def own_environment():
@@ -27,3 +29,12 @@ def make_accelerator():
     reset()
     yield make
     reset()
+
+
+@pytest.fixture(params=["one optimizer", "a dict of them"])
+def any_inner_optimizers(request, monkeypatch):
+    one = plain.make_inner
+    if request.param == "a dict of them":
+        monkeypatch.setattr(
+            plain, "make_inner", lambda net: {"trunk": one(net.trunk), "heads": one(net.heads)}
+        )

@@ -16,10 +16,13 @@ def make_net():
     return MultiTaskNet(width=8)
 
 
-def make_optimizer(net, rule, **options):
+def make_inner(net):
     """SGD, because Adam would hide a wrong scale."""
-    inner = torch.optim.SGD(net.parameters(), lr=1e-4, momentum=0.9)
-    optimizer = ReconciledOptimizer(inner, rule, **options)
+    return torch.optim.SGD(net.parameters(), lr=1e-4, momentum=0.9)
+
+
+def make_optimizer(net, rule, **options):
+    optimizer = ReconciledOptimizer(make_inner(net), rule, **options)
     return optimizer, ExponentialLR(optimizer, 0.9)
 
 

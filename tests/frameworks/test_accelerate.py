@@ -32,6 +32,7 @@ def test_a_scaler_skips_overflows_and_clipping_sees_the_reconciled_gradient(make
 
 
 @pytest.mark.parametrize("rule", ["pcgrad", "gradvac"])
+@pytest.mark.usefixtures("any_inner_optimizers")
 def test_it_resumes_exactly(make_accelerator, rule, tmp_path):
     accelerate_epoch(make_accelerator(gradient_accumulation_steps=2), rule, save=tmp_path)
     net = accelerate_epoch(make_accelerator(gradient_accumulation_steps=2), rule, load=tmp_path)

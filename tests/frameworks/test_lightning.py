@@ -60,6 +60,7 @@ def test_trainer_in_float16_with_a_scaler(rule):
 
 
 @pytest.mark.parametrize("rule", ["pcgrad", "gradvac"])
+@pytest.mark.usefixtures("any_inner_optimizers")
 def test_trainer_resumes_exactly(rule, tmp_path):
     fit(Module(rule)).save_checkpoint(tmp_path / "first.ckpt")
     module = Module(rule)
@@ -119,7 +120,17 @@ def test_fabric_in_float16_with_a_scaler_and_clipping(rule):
 
 
 @pytest.mark.parametrize("rule", ["pcgrad", "gradvac"])
+@pytest.mark.usefixtures("any_inner_optimizers")
 def test_fabric_resumes_exactly(rule, tmp_path):
     fabric_epoch(make_fabric(), rule, save=tmp_path / "first.ckpt")
     net = fabric_epoch(make_fabric(), rule, load=tmp_path / "first.ckpt")
     assert_same(net, plain_loop(rule, epochs=2))
+
+
+def test_a_rule_that_needs_the_scaler_and_lacks_it_is_refused():
+    class Forgetful(Module):
+        def on_train_start(self):
+            self.optimizers().scaler = None
+
+    with pytest.raises(RuntimeError, match="scaler="):
+        fit(Forgetful("nash_mtl"), plugins=MixedPrecision("16-mixed", "cpu", make_scaler()))
