@@ -110,7 +110,7 @@ class ForwardingOptimizer(Optimizer):
     def _step_supports_amp_scaling(self) -> bool:
         """GradScaler asks this before each step, which is how the wrapper learns of it."""
         settings = self._surgeon.settings
-        if settings.scaler is None and not settings.rule.scale_equivariant:
+        if settings.scaler is None and not settings.rule.keeps("scale_equivariant"):
             raise RuntimeError(
                 f"The rule {settings.rule.name!r} does not scale with its input, so it must know "
                 "the loss scale. Pass scaler= to ReconciledOptimizer, or assign its `.scaler`."

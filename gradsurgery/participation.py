@@ -24,9 +24,9 @@ def unit_weights(rule: GramRule, gram: Tensor, groups: Groups) -> Tensor:
 
     That covers a unit with one group left, and one that is not finite and must stay so.
     """
-    if not rule.scale_equivariant and groups.round.loss_scale is not None:
+    if not rule.keeps("scale_equivariant") and groups.round.loss_scale is not None:
         gram = gram / groups.round.loss_scale.to(gram).square()
-    if groups.count == 2 and rule.pair_is_arithmetic:
+    if groups.count == 2 and rule.keeps("sync_free_pair"):
         # Masking instead of selecting spares a GPU from reporting back to the host. NaN is the
         # mask because torch's boolean ops are slow on a CPU.
         mask = _one_or_nan(gram.diagonal(0, 1, 2)).prod(1, keepdim=True)
@@ -53,7 +53,7 @@ def combined_values(
     rule: CoordinateRule, values: Tensor, squares: Tensor, groups: Groups
 ) -> Tensor:
     """Combine (lines, K, width), given the groups' squared norms in each line's unit."""
-    if groups.count == 2 and rule.pair_is_arithmetic:
+    if groups.count == 2 and rule.keeps("sync_free_pair"):
         both = _one_or_nan(squares).prod(1, keepdim=True) == 1
         return torch.where(both, rule.combine(values, groups), values.sum(1))
     if _all_take_part(squares):

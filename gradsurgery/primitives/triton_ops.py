@@ -70,6 +70,7 @@ class TritonPrimitives(Primitives):
                 partial,
                 SIDE=side,
                 BLOCK=1024 // side,
+                num_warps=8 // side,
                 **self._types,
                 **self._chunking,
             )

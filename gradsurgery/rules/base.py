@@ -14,7 +14,7 @@ Scope = Literal["global", "tensor", "row"]
 SCOPES: tuple[Scope, ...] = ("global", "tensor", "row")
 
 Promise = Literal[
-    "scale_equivariant",  # rule(s·G) = s·rule(G) for s > 0
+    "scale_equivariant",  # rule(s·G) = s·rule(G) for s > 0, so a loss scale does not matter
     "permutation_invariant",  # the order of the groups does not matter
     "non_conflicting",  # the result has no negative inner product with any group
     "non_conflicting_pair",  # the same, for two groups only
@@ -49,15 +49,13 @@ class Rule:
     def options(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
-    @property
-    def scale_equivariant(self) -> bool:
-        """If not, the rule must be shown gradients with the loss scale divided out."""
-        return "scale_equivariant" in self.promises
+    def keeps(self, promise: Promise) -> bool:
+        """Whether a promise holds under this instance's options."""
+        return promise in self.promises and promise not in self.waived()
 
-    @property
-    def pair_is_arithmetic(self) -> bool:
-        """If so, two groups are weighed in all units at once, and those that sit out are masked."""
-        return "sync_free_pair" in self.promises
+    def waived(self) -> tuple[Promise, ...]:
+        """The promises that the chosen options give up."""
+        return ()
 
     def begin(self, round: Round) -> None:
         """Called once a round, before any gradient is changed: the place to refuse it."""

@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from gradsurgery.rules.base import GramRule
+from gradsurgery.rules.base import GramRule, Promise
 from gradsurgery.rules.groups import Groups
 from gradsurgery.rules.registry import register_rule
 from gradsurgery.solvers.geometry import RESOLUTION
@@ -43,12 +43,11 @@ class CAGrad(GramRule):
     def _divisors(self) -> dict[str, float]:
         return {"none": 1, "1+c": 1 + self.c, "1+c^2": 1 + self.c**2}
 
-    @property
-    def pair_is_arithmetic(self) -> bool:
-        return self.c < 1
+    def waived(self) -> tuple[Promise, ...]:
+        return ("sync_free_pair",) if self.c >= 1 else ()
 
     def weigh(self, gram: Tensor, groups: Groups) -> Tensor:
-        closed_form = groups.count == 2 and self.pair_is_arithmetic
+        closed_form = groups.count == 2 and self.keeps("sync_free_pair")
         step = _step_for_pair(gram, self.c) if closed_form else best_step_in_ball(gram, self.c)
         weights = step + 1 / groups.count
         return weights if self.rescale == "none" else weights / self._divisors[self.rescale]

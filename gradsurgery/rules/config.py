@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from gradsurgery.rules.base import Promise
 from gradsurgery.rules.groups import Groups
 from gradsurgery.rules.preference import PreferenceRule
 from gradsurgery.rules.registry import register_rule
@@ -36,12 +37,11 @@ class ConFIG(PreferenceRule):
         "sync_free_pair",
     )
 
-    @property
-    def pair_is_arithmetic(self) -> bool:
-        return self.preference is None
+    def waived(self) -> tuple[Promise, ...]:
+        return (*super().waived(), "sync_free_pair") if self.preference is not None else ()
 
     def weigh(self, gram: Tensor, groups: Groups) -> Tensor:
-        if groups.count == 2 and self.pair_is_arithmetic:
+        if groups.count == 2 and self.keeps("sync_free_pair"):
             norms = squared_norms(gram).sqrt()
             return norms.mean(-1, keepdim=True) / norms
         norms, cosines = norms_and_cosines(gram)

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from gradsurgery.rules.base import GramRule
+from gradsurgery.rules.base import GramRule, Promise
 from gradsurgery.rules.groups import Groups
 from gradsurgery.rules.registry import register_rule
 from gradsurgery.solvers.geometry import (
@@ -40,6 +40,9 @@ class MGDA(GramRule):
     def __post_init__(self) -> None:
         choices = ("none", "l2", "loss", "loss+")
         self._expect(self.normalize in choices, "normalize", f"to be one of {choices}")
+
+    def waived(self) -> tuple[Promise, ...]:
+        return () if self.normalize == "none" else ("non_conflicting",)
 
     def weigh(self, gram: Tensor, groups: Groups) -> Tensor:
         if self.normalize in ("l2", "loss+"):

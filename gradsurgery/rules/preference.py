@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradsurgery.rules.base import GramRule
+from gradsurgery.rules.base import GramRule, Promise
 from gradsurgery.rules.groups import PerGroup, Round, checked_per_group
 
 
@@ -17,6 +17,11 @@ class PreferenceRule(GramRule):
     def __post_init__(self) -> None:
         if self.preference is not None:
             self.preference = checked_per_group(self.preference, "preference", positive=True)
+
+    def waived(self) -> tuple[Promise, ...]:
+        return (
+            ("permutation_invariant", "linear_when_aligned") if self.preference is not None else ()
+        )
 
     def begin(self, round: Round) -> None:
         if self.preference is not None:

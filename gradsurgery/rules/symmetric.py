@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from gradsurgery.rules.base import GramRule
+from gradsurgery.rules.base import GramRule, Promise
 from gradsurgery.rules.groups import Groups
 from gradsurgery.rules.registry import register_rule
 from gradsurgery.solvers.geometry import column_sums, squared_norms
@@ -40,9 +40,8 @@ class Symmetric(GramRule):
     def __post_init__(self) -> None:
         self._expect(0 <= self.eps < math.inf, "eps", "to be zero or more")
 
-    @property
-    def scale_equivariant(self) -> bool:
-        return self.eps == 0
+    def waived(self) -> tuple[Promise, ...]:
+        return ("scale_equivariant", "non_conflicting_pair") if self.eps else ()
 
     def weigh(self, gram: Tensor, groups: Groups) -> Tensor:
         return projection_weights(gram, self.eps)
