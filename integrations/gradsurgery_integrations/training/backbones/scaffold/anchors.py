@@ -76,7 +76,8 @@ def _voxel_centres(points: Tensor, size: float) -> Tensor:
 def _voxel_keys(points: Tensor, size: float) -> Tensor:
     """One integer for each point's voxel. They repeat only every two million voxels of an axis."""
     x, y, z = ((points / size).round().long() % 2**_KEY_BITS).unbind(1)
-    return (x << 2 * _KEY_BITS) | (y << _KEY_BITS) | z
+    keys: Tensor = (x << 2 * _KEY_BITS) | (y << _KEY_BITS) | z
+    return keys
 
 
 def _first_members(group_of: Tensor, groups: int) -> Tensor:

@@ -45,8 +45,8 @@ class Scaffold:
     def learning_rates(self, progress: float) -> dict[str, float]:
         return {
             "features": 7.5e-3,
-            # Published as 0.01 times the extent in the scene's own units, which we take to be 5.
-            "offsets": 5e-2 * 0.01**progress,
+            # Published as 0.01 times the extent in the scene's own units, which we take to be 2.
+            "offsets": 2e-2 * 0.01**progress,
             "offset_scales": 7e-3,
             "scales": 7e-3,
             "opacity_mlp": 2e-3 * 0.01**progress,

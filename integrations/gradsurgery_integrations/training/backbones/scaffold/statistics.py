@@ -58,4 +58,4 @@ def in_view(anchors: Tensor, camera: Camera, drawn: Tensor) -> Tensor:
     projection = camera.intrinsics[0] @ camera.world_to_camera[0, :3]
     x, y, z = torch.addmm(projection[:, 3:], projection[:, :3], anchors.T)
     inside = (torch.minimum(x, y) > 0) & (torch.maximum(x / camera.width, y / camera.height) < z)
-    return inside | drawn.view(len(anchors), -1).any(1)
+    return drawn.view(len(anchors), -1).any(1).logical_or_(inside)
