@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradsurgery.layout import in_layout_of, is_ordinary
+from gradsurgery.running_sum import RunningSum
 
 
 def _holders(gradient: Tensor) -> tuple[int, int]:
@@ -43,34 +44,46 @@ class Collector:
     def take(self, parameters: Sequence[Tensor], *, keep: bool = False) -> list[Tensor | None]:
         """Empty every `.grad`. With `keep`, the result is safe beyond the end of the round."""
         taken: list[Tensor | None] = []
-        watched_before = len(self._watched)
-        trusted = self._borrowed == "steady" and not keep
+        watched, addresses = self._watched, self._addresses
+        watched_before, trusted = len(watched), self._borrowed == "steady" and not keep
         for parameter in parameters:
             gradient = parameter.grad
-            if gradient is not None:
-                parameter.grad = None
-                if type(gradient) is not Tensor:
-                    gradient = gradient.detach().clone()
-                elif not (is_ordinary(gradient) and gradient.stride() == parameter.stride()):
-                    gradient = in_layout_of(parameter, gradient)
-                if gradient.is_sparse:
+            if gradient is None:
+                taken.append(None)
+                continue
+            parameter.grad = None
+            if type(gradient) is not Tensor or gradient.is_sparse:
+                taken.append(gradient.detach().clone())
+                continue
+            if not (is_ordinary(gradient) and gradient.stride() == parameter.stride()):
+                gradient = in_layout_of(parameter, gradient)
+            if trusted or _holders(gradient) != _ALONE:
+                address = gradient.data_ptr()
+                if not keep:
+                    watched.append((gradient, gradient._version))
+                if not trusted or address in addresses:
                     gradient = gradient.clone()
-                elif type(gradient) is Tensor and (trusted or _holders(gradient) != _ALONE):
-                    address = gradient.data_ptr()
-                    if not keep:
-                        self._watched.append((gradient, gradient._version))
-                    if not trusted or address in self._addresses:
-                        gradient = gradient.clone()
-                    self._addresses.add(address)
+                addresses.add(address)
             taken.append(gradient)
         self._borrowing_turns += len(self._watched) > watched_before
         return taken
 
-    def check_untouched(self, *, so_far: bool = False) -> None:
-        """Call before writing to what was taken: after the last turn, or `so_far` before it."""
+    def check_untouched(self) -> None:
+        """Call after the last turn, before anything is written."""
+        self._check_versions()
+        if self._borrowed == "unproven" and self._borrowing_turns > 1:
+            self._borrowed = "reused" if self._overlap() else "steady"
+
+    def add_to(self, total: RunningSum, gradients: Sequence[Tensor | None]) -> None:
+        """Hand a turn's gradients over to a total. Only the totals need watching after that."""
+        self._check_versions()
+        total.add(gradients)
+        if self._borrowed == "steady" and self._watched:
+            self._watched = [(each, each._version) for each in total.totals if each is not None]
+            self._addresses = {each.data_ptr() for each, _ in self._watched if not each.is_sparse}
+
+    def _check_versions(self) -> None:
         if all(gradient._version == version for gradient, version in self._watched):
-            if self._borrowed == "unproven" and self._borrowing_turns > 1 and not so_far:
-                self._borrowed = "reused" if self._overlap() else "steady"
             return
         was_trusted, self._borrowed = self._borrowed == "steady", "reused"
         if was_trusted:
@@ -78,10 +91,6 @@ class Collector:
                 "A tensor that an earlier turn left in .grad was overwritten by a later turn, so "
                 "that group's gradient is lost. Repeat the round: such tensors are now copied."
             )
-
-    def note_writes(self) -> None:
-        """Accept changes that were our own."""
-        self._watched = [(gradient, gradient._version) for gradient, _ in self._watched]
 
     def release(self) -> None:
         self._watched, self._addresses, self._borrowing_turns = [], set(), 0

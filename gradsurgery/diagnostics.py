@@ -4,29 +4,35 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from gradsurgery.reconciliation import Reconciliation
-from gradsurgery.rules import LinearRule, Rule
+from gradsurgery.rules import Round
 
 
 class RoundDiagnostics:
     """Measures before the gradients are overwritten; reads the device only when asked."""
 
-    def __init__(self, work: Reconciliation, labels: Sequence[str]) -> None:
-        self._names = [str(name) for name in work.round.names]
-        self._loss_scale = work.round.loss_scale
-        by_row = work.row_indices
-        self._labels = [labels[index] for index in (*work.whole_indices, *by_row)]
-        self._grams = [work.gram()] if work.whole_indices else []
-        if by_row:
-            self._grams.append(work.gram_of(work.rows, by_row))
-        self._weights: list[Tensor] = []
-        self._row_tensors = len(by_row)
+    def __init__(self, round: Round) -> None:
+        self._names = [str(name) for name in round.names]
+        self._loss_scale = round.loss_scale
+        self._labels: Sequence[str] = ()
+        self._whole: Tensor | None = None
+        self._by_row: Tensor | None = None
+        self._weights: Tensor | None = None
         self._row_blocks: list[Tensor] = []
+
+    def see_tensors(
+        self, labels: Sequence[str], whole: Tensor | None, by_row: Tensor | None
+    ) -> None:
+        """The Gram matrices of the tensors taken whole, then of those taken by row."""
+        self._labels, self._whole, self._by_row = labels, whole, by_row
+
+    def see_weights(self, weights: Tensor) -> None:
+        """One row for each tensor taken whole, or one for all."""
+        self._weights = weights
 
     def see_rows(self, gram: Tensor, weights: Tensor | None) -> None:
         """Keep a block's counts of conflicting and of meeting pairs, and its summed weights."""
@@ -37,41 +43,38 @@ class RoundDiagnostics:
             totals.append((weights * present).sum(0))
         self._row_blocks.append(torch.cat([total.double() for total in totals]))
 
-    def see_weights(self, rule: Rule, work: Reconciliation) -> None:
-        size = len(work.whole_indices), len(self._names)
-        if isinstance(rule, LinearRule):
-            self._weights = [torch.full(size, rule.factor(size[1]), dtype=torch.float64)]
-        elif work.weights is not None:
-            self._weights = [work.weights.expand(size)]
-
     def as_dict(self) -> dict[str, float]:
         flat: dict[str, float] = {}
-        scale = 1.0 if self._loss_scale is None else float(self._loss_scale)
-        grams = [gram for batch in self._grams for gram in batch.tolist()]
-        weights = [unit for batch in self._weights for unit in batch.tolist()]
+        grams = [] if self._whole is None else self._whole.tolist()
+        weights = [] if self._weights is None else self._weights.expand(len(grams), -1).tolist()
+        if self._by_row is not None:
+            grams += self._by_row.tolist()
         if self._row_blocks:
             conflicts, pairs, *sums = torch.stack(self._row_blocks).sum(0).tolist()
             flat["row_conflict_rate"] = conflicts / max(pairs, 1)
             present, weighted = sums[: len(self._names)], sums[len(self._names) :]
             mean = [total / max(count, 1) for total, count in zip(weighted, present, strict=False)]
-            weights += [mean] * self._row_tensors
-        rates = []
-        for label, gram, own in itertools.zip_longest(self._labels, grams, weights, fillvalue=()):
-            norms = [math.sqrt(gram[i][i]) for i in range(len(gram))]
-            for name, norm in zip(self._names, norms, strict=True):
-                flat[f"norm/{label}/{name}"] = norm / scale
-            for name, weight in zip(self._names, own, strict=False):
-                flat[f"weight/{label}/{name}"] = weight
-            present = [i for i, norm in enumerate(norms) if 0 < norm < math.inf]
-            cosines = {
-                f"cosine/{label}/{self._names[i]},{self._names[j]}": gram[i][j]
-                / norms[i]
-                / norms[j]
-                for i, j in itertools.combinations(present, 2)
-            }
-            flat.update(cosines)
-            if cosines:
-                rates.append(sum(cosine < 0 for cosine in cosines.values()) / len(cosines))
-                flat[f"conflict_rate/{label}"] = rates[-1]
+            weights += [mean] * (len(grams) - len(weights))
+        scale = 1.0 if self._loss_scale is None else float(self._loss_scale)
+        for index, label in enumerate(self._labels):
+            flat.update(
+                self._figures(label, grams[index], weights[index] if weights else (), scale)
+            )
+        rates = [rate for key, rate in flat.items() if key.startswith("conflict_rate/")]
         flat["conflict_rate"] = sum(rates) / max(len(rates), 1)
         return flat
+
+    def _figures(
+        self, label: str, gram: Sequence[Sequence[float]], weights: Sequence[float], scale: float
+    ) -> Iterator[tuple[str, float]]:
+        names, norms = self._names, [math.sqrt(row[i]) for i, row in enumerate(gram)]
+        for name, norm in zip(names, norms, strict=True):
+            yield f"norm/{label}/{name}", norm / scale
+        for name, weight in zip(names, weights, strict=False):
+            yield f"weight/{label}/{name}", weight
+        present = [i for i, norm in enumerate(norms) if 0 < norm < math.inf]
+        pairs = list(itertools.combinations(present, 2))
+        for i, j in pairs:
+            yield f"cosine/{label}/{names[i]},{names[j]}", gram[i][j] / norms[i] / norms[j]
+        if pairs:
+            yield f"conflict_rate/{label}", sum(gram[i][j] < 0 for i, j in pairs) / len(pairs)

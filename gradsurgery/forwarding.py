@@ -6,6 +6,7 @@ promise GradScaler things that the wrapper does not keep.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,7 +42,7 @@ def _forwarded_hook(name: str, targets: slice = slice(None)) -> Callable[..., An
 
 
 class ForwardingOptimizer(Optimizer):
-    # Never rebound: Lightning's proxies subclass the wrapper, and would keep a new one to themselves.
+    # Never rebound: Lightning's proxies subclass the wrapper, and would not share a new one.
     _surgeon: Surgeon
 
     @property
@@ -59,7 +60,7 @@ class ForwardingOptimizer(Optimizer):
             raise ValueError(f"{action} needs one optimizer. Choose it from `.optimizers`.")
         return optimizers[0]
 
-    @property  # type: ignore[override]
+    @property
     def param_groups(self) -> list[dict[str, Any]]:
         single = self._inner.single
         return self._inner.param_groups() if single is None else single.param_groups
@@ -108,9 +109,11 @@ class ForwardingOptimizer(Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """GradScaler asks this before each step, which is how the wrapper learns of it."""
+        """GradScaler asks this before each step, which is how the wrapper learns of one."""
         settings = self._surgeon.settings
-        if settings.scaler is None and not settings.rule.keeps("scale_equivariant"):
+        needs_scale = settings.scaler is None and not settings.rule.keeps("scale_equivariant")
+        # Lightning asks too, with or without a scaler.
+        if needs_scale and hasattr(sys._getframe(1).f_locals.get("self"), "unscale_"):
             raise RuntimeError(
                 f"The rule {settings.rule.name!r} does not scale with its input, so it must know "
                 "the loss scale. Pass scaler= to ReconciledOptimizer, or assign its `.scaler`."

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, overload
 
-import torch
 from torch import Tensor
 
-from gradsurgery.layout import in_layout_of, is_ordinary
-from gradsurgery.participation import check_group_count
-from gradsurgery.reconciliation import Gradients, Reconciliation, tensors_with_rows
+from gradsurgery.layout import Gradients, in_layout_of, is_ordinary
+from gradsurgery.reconciliation import Reconciliation
 from gradsurgery.rules import LinearRule, Round, Rule, make_rule, resolve_scope
 from gradsurgery.running_sum import RunningSum
+from gradsurgery.units import tensors_with_rows
 
 Losses = Mapping[Hashable, Tensor | float] | Sequence[Tensor | float] | Tensor
 
@@ -79,28 +78,17 @@ def reconcile(
         total = RunningSum([None] * len(columns), rule)
         for group in zip(*columns, strict=True):
             total.add(group, owned=False)
-        results = total.result(len(named))
+        results = total.result()
     else:
-        check_group_count(len(named))
-        rule.begin(round)
-        present = [[each for each in column if each is not None] for column in columns]
-        shared = {i: column for i, column in enumerate(columns) if len(present[i]) > 1}
-        models = (
-            [column[0] if column else torch.empty(()) for column in present]
-            if resolved_scope == "row"
-            else []
-        )
-        per_row = tensors_with_rows(models, range(len(models)))
-        work = Reconciliation(shared, round, per_row=per_row, in_place=False)
-        reconciled = work.run(
-            rule,
-            resolved_scope,
-            [str(i) for i in range(len(columns))] if rule.remembers_units else (),
-        )
-        results = [column[0].clone() if len(column) == 1 else None for column in present]
-        work.commit_state(rule, results)
-        for index, result in reconciled.items():
-            results[index] = result
+        work = Reconciliation(rule, resolved_scope, round, in_place=False)
+        if resolved_scope == "row":
+            models = [
+                next((each for each in column if each is not None), None) for column in columns
+            ]
+            work.per_row = tensors_with_rows(models)
+        if rule.remembers_units:
+            work.labels = [str(index) for index in range(len(columns))]
+        results = work.run(columns)
     return results[0] if single else results
 
 

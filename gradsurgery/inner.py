@@ -41,15 +41,15 @@ class InnerOptimizers:
         return self.given if isinstance(self.given, Mapping) else {None: self.given}
 
     def all(self) -> list[Optimizer]:
-        return list(self.by_key().values())
+        return [self.given] if self.single is not None else list(self.by_key().values())
 
     def param_groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.all() for group in optimizer.param_groups]
 
     def parameters(self) -> list[Tensor]:
         """Each once, though tied weights may be listed twice."""
-        groups = self.param_groups()
-        return list({id(each): each for group in groups for each in group["params"]}.values())
+        listed = [each for group in self.param_groups() for each in group["params"]]
+        return list(dict(zip(map(id, listed), listed, strict=True)).values())
 
     def defaults(self) -> dict[str, Any]:
         """The first optimizer's defaults, as far as all have them. Schedulers look for keys."""

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+#: One gradient for each group or each parameter. None stands for zero.
+Gradients = Sequence[Tensor | None]
 #: Plain inputs, a plain output to fill, and a function that returns it in the gradients' form.
 Plain = tuple[Sequence[Tensor], Tensor, Callable[[], Tensor]]
 
@@ -18,6 +21,13 @@ def is_ordinary(gradient: Tensor) -> bool:
         and gradient.is_contiguous()
         and not (gradient.requires_grad or gradient.is_conj() or gradient.is_neg())
     )
+
+
+def empty_like(model: Tensor) -> Tensor:
+    """For a contiguous model. NumPy asks for huge pages, whose first touch is far cheaper."""
+    if model.nbytes < 2**22 or not model.is_cpu or type(model) is not Tensor:
+        return torch.empty_like(model)
+    return torch.from_numpy(np.empty(model.nbytes, np.uint8)).view(model.dtype).view(model.shape)
 
 
 def is_plain(column: Sequence[Tensor | None]) -> bool:

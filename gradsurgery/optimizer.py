@@ -13,8 +13,8 @@ from gradsurgery.distributed import Distribution
 from gradsurgery.forwarding import ForwardingOptimizer
 from gradsurgery.functional import by_name
 from gradsurgery.inner import InnerOptimizers, Optimizers, Selection
-from gradsurgery.rounds import Settings
 from gradsurgery.rules import Rule, Scope, make_rule, resolve_scope
+from gradsurgery.settings import Settings
 from gradsurgery.surgeon import Surgeon
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class ReconciledOptimizer(ForwardingOptimizer):
         self._surgeon = Surgeon(settings, scope, Distribution(distributed, process_group))
 
     @overload
-    def grouped(
+    def grouped(  # type: ignore[overload-overlap]
         self, items: Mapping[Name, Item], *, defer: bool = ..., diagnose: bool = ...
     ) -> Iterator[tuple[Name, Item]]: ...
 

@@ -29,7 +29,8 @@ def unit_weights(rule: GramRule, gram: Tensor, groups: Groups) -> Tensor:
     if groups.count == 2 and rule.keeps("sync_free_pair"):
         # Masking instead of selecting spares a GPU from reporting back to the host. NaN is the
         # mask because torch's boolean ops are slow on a CPU.
-        mask = _one_or_nan(gram.diagonal(0, 1, 2)).prod(1, keepdim=True)
+        first, second = _one_or_nan(gram.diagonal(0, 1, 2)).split_with_sizes((1, 1), 1)
+        mask = first * second
         return (_weigh(rule, gram, groups) * mask).nan_to_num_(1.0, math.inf, -math.inf)
     device = gram.device
     if groups.unit_names and device.type != "cpu":
@@ -53,7 +54,7 @@ def combined_values(
     rule: CoordinateRule, values: Tensor, squares: Tensor, groups: Groups
 ) -> Tensor:
     """Combine (lines, K, width), given the groups' squared norms in each line's unit."""
-    if groups.count == 2 and rule.keeps("sync_free_pair"):
+    if groups.count == 2 and rule.keeps("sync_free_pair") and not values.is_cpu:
         both = _one_or_nan(squares).prod(1, keepdim=True) == 1
         return torch.where(both, rule.combine(values, groups), values.sum(1))
     if _all_take_part(squares):

@@ -16,11 +16,14 @@ class RunningSum:
 
     def __init__(self, start: list[Tensor | None], rule: LinearRule) -> None:
         self.totals, self.rule = start, rule
+        self._shrinks = rule.factor(2) < 1
         self._reached = [0] * len(start)
+        self._groups = 0
         self._narrow: dict[int, torch.dtype] = {}
 
     def add(self, gradients: Sequence[Tensor | None], *, owned: bool = True) -> None:
         """Tensors that are not `owned` are left as they are."""
+        self._groups += 1
         into, added = [], []
         for index, gradient in enumerate(gradients):
             if gradient is None:
@@ -30,7 +33,7 @@ class RunningSum:
             if total is None or total.is_sparse or gradient.is_sparse:
                 self.totals[index] = add_into(total, gradient if owned else gradient.clone())
                 continue
-            if total.itemsize == 2 and self.rule.factor(2) != 1:
+            if self._shrinks and total.itemsize == 2:
                 # A half-precision sum could overflow where the mean does not.
                 total = self.totals[index] = total.float()
                 self._narrow[index] = gradient.dtype
@@ -39,9 +42,9 @@ class RunningSum:
         if into:
             torch._foreach_add_(into, added)
 
-    def result(self, group_count: int, summed: Collection[int] = ()) -> list[Tensor | None]:
+    def result(self, summed: Collection[int] = ()) -> list[Tensor | None]:
         """The totals, scaled unless one group alone reached them or they are to be `summed`."""
-        factor = self.rule.factor(group_count)
+        factor = self.rule.factor(max(self._groups, 1))
         if factor != 1:
             scaled = [
                 total

@@ -6,19 +6,21 @@ import weakref
 from collections.abc import Generator, Hashable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from gradsurgery.collector import Collector
 from gradsurgery.diagnostics import RoundDiagnostics
 from gradsurgery.distributed import Distribution
+from gradsurgery.ledger import Ledger
 from gradsurgery.participation import check_group_count
-from gradsurgery.rounds import Ledger, OpenRound, Settings
+from gradsurgery.rounds import OpenRound
 from gradsurgery.rules import LinearRule
+from gradsurgery.settings import Settings
 
 # The compiler must not trace the bookkeeping. Unlike `torch.compiler.disable`, this form does not
 # import the compiler along with the library.
-_untraced = torch._disable_dynamo
+_untraced = _disable_dynamo
 
 
 class Surgeon:
@@ -129,7 +131,7 @@ class Surgeon:
                 round.end_turn(completed=False)
         finally:
             # Should closing be refused, the groups stay apart until zero_grad() or another round.
-            self.deferred = round.ledger if round.total is None and round.ledger.gradients else None
+            self.deferred = round.ledger if round.ledger.gradients else None
             round.close()
         if not round.defer:
             self.deferred, self.diagnostics = None, round.diagnostics

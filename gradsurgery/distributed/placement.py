@@ -107,7 +107,7 @@ class Distribution:
     def _ddp_modules(
         self, parameters: Sequence[Tensor], *, search: bool
     ) -> tuple[list[DistributedDataParallel], set[int]]:
-        """A parameter does not know its module, so once the modules are sought among all objects."""
+        """A parameter does not know its module, so `search` looks through all live objects."""
         if search:
             found = [
                 each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)

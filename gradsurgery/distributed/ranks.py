@@ -1,4 +1,4 @@
-"""One round's communication. Ranks first agree on what they will exchange, so none waits in vain."""
+"""One round's communication. Ranks first agree on what they will exchange, so none hangs."""
 
 from __future__ import annotations
 
@@ -31,7 +31,8 @@ class Ranks:
         self._device = torch.device("cpu")
         if "gloo" not in dist.get_backend(self._group):
             self._device = parameters[0].device
-        self.any_sharded = any(placement.pieces > 1 for placement in self._placements)
+        self._paused = contextlib.ExitStack()
+        self._any_sharded = any(placement.pieces > 1 for placement in self._placements)
         self._check_rows([parameters[index] for index in per_row], per_row)
         if any(module.static_graph for module in self._modules):
             raise RuntimeError(
@@ -52,7 +53,7 @@ class Ranks:
                 "sharded alike along their first dimension. Use scope='tensor' or 'global'."
             )
 
-    def take_over_from_ddp(self, stack: contextlib.ExitStack) -> None:
+    def pause_ddp(self) -> None:
         """DDP would average only one backward pass per forward pass, and only whole models."""
         for module in self._modules:
             # Forward passes made before the round have already armed its reducer.
@@ -60,8 +61,11 @@ class Ranks:
                 module.reducer._reset_state()
             if module.require_backward_grad_sync:
                 # no_sync() also stops the broadcast of buffers; this resumes it.
-                stack.callback(setattr, module, "require_forward_param_sync", True)
-            stack.enter_context(module.no_sync())
+                self._paused.callback(setattr, module, "require_forward_param_sync", True)
+            self._paused.enter_context(module.no_sync())
+
+    def resume_ddp(self) -> None:
+        self._paused.close()
 
     def average(
         self,
@@ -124,8 +128,8 @@ class Ranks:
                 )
         if unsynced:
             raise RuntimeError(
-                "A turn left no gradient on the sharded parameters. If FSDP's gradient sync is off, "
-                "it mixes the groups: leave it on, and accumulate with defer=True."
+                "A turn left no gradient on any sharded parameter. With FSDP's gradient sync off, "
+                "the groups mix: leave it on, and accumulate with defer=True."
             )
 
     def _average_tables(
@@ -189,6 +193,9 @@ class Ranks:
         return self._placements[index].pieces > 1
 
     def total_grams(self, grams: Tensor, indices: Sequence[int]) -> Tensor:
+        """The Gram matrices of the whole parameters, given those of this rank's pieces."""
+        if not self._any_sharded:
+            return grams
         # Each piece counts once, however many ranks hold a copy of it.
         shares = grams.new_tensor(
             [self._placements[index].pieces / self._size for index in indices]

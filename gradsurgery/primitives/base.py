@@ -22,8 +22,8 @@ class Primitives(ABC):
     """Gram matrices and weighted sums over T columns of K gradients each.
 
     All tensors are real, contiguous, not empty, and of one dtype and device. A column's output is
-    either its first gradient or overlaps nothing. Products are formed and added in float64, in a
-    fixed order. The row methods need all tensors to have the same leading size.
+    either its first gradient or overlaps nothing. Gram matrices are formed and added up in
+    float64, in a fixed order. The row methods need all tensors to have the same leading size.
     """
 
     def __init__(self, columns: Sequence[Column], outputs: Sequence[Tensor]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -16,6 +17,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 LANES = 8
 _DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
 _INDEX = ir.IntType(64)
+
+
+#: Gives a literal and an unsigned loop counter one type, so that a callee is compiled once.
+signed = cast(Callable[[int], int], np.int64)
 
 
 def jit(**options: Any) -> Callable[[Function], Function]:

@@ -11,7 +11,7 @@ import numba
 import numpy as np
 import numpy.typing as npt
 
-from gradsurgery.primitives.numba_intrinsics import jit, pointer
+from gradsurgery.primitives.numba_intrinsics import jit, pointer, signed
 
 Table = npt.NDArray[np.int64]
 Array = npt.NDArray[Any]
@@ -61,10 +61,10 @@ def pair_products(first: Any, second: Any, start: int, length: int) -> tuple[Any
 
 
 @jit()
-def add_products(
+def _add_products(
     table: Table, sample: Array, column: int, offset: int, length: int, gram: Array
 ) -> None:
-    """Add to the upper triangle of `gram`, three groups by three so that each load is used thrice."""
+    """Add to the upper triangle of `gram`, in 3 x 3 tiles that use each load thrice."""
     last = table.shape[1] - 3
     for i in range(0, last + 1, 3):
         a0 = values_at(table, column, i, offset, sample)
@@ -103,7 +103,7 @@ def _gram_share(
         else:
             for done in range(0, length, 2 * BLOCK):
                 size = min(2 * BLOCK, length - done)
-                add_products(table, sample, column, offset + done, size, partial[chunk])
+                _add_products(table, sample, column, offset + done, size, partial[chunk])
 
 
 @jit()
@@ -118,10 +118,10 @@ def gram(table: Table, sample: Array, threads: int) -> Array:
     chunks, shares = _chunks(table, threads)
     partial = _zeros(len(chunks), count, count)
     if shares == 1:
-        _gram_share(table, sample, chunks, partial, np.int64(0), shares)
+        _gram_share(table, sample, chunks, partial, signed(0), shares)
     else:
         for share in numba.prange(shares):
-            _gram_share(table, sample, chunks, partial, np.int64(share), shares)
+            _gram_share(table, sample, chunks, partial, signed(share), shares)
     total = _zeros(len(table), count, count)
     for chunk in range(len(chunks)):
         column = chunks[chunk, 0]
@@ -139,7 +139,7 @@ def blend_in_place(first: Any, second: Any, start: int, length: int, u: float, v
 
 
 @jit()
-def blend(
+def _blend(
     table: Table,
     sample: Array,
     column: int,
@@ -184,14 +184,14 @@ def _weighted_share(
             )
             blend_in_place(first, second, offset, length, own[0], own[1])
         else:
-            blend(table, sample, column, offset, length, own, scratch)
+            _blend(table, sample, column, offset, length, own, scratch)
 
 
 @jit(parallel=True, cache=True)
 def weighted_sum(table: Table, sample: Array, threads: int, weights: Array) -> None:
     chunks, shares = _chunks(table, threads)
     if shares == 1:
-        _weighted_share(table, sample, chunks, weights, np.int64(0), shares)
+        _weighted_share(table, sample, chunks, weights, signed(0), shares)
     else:
         for share in numba.prange(shares):
-            _weighted_share(table, sample, chunks, weights, np.int64(share), shares)
+            _weighted_share(table, sample, chunks, weights, signed(share), shares)

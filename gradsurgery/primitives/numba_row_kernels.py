@@ -7,20 +7,16 @@ from typing import Any
 import numba
 import numpy as np
 
-from gradsurgery.primitives.numba_intrinsics import LANES, jit, row_blend, row_products
+from gradsurgery.primitives.numba_intrinsics import LANES, jit, row_blend, row_products, signed
 from gradsurgery.primitives.numba_kernels import (
     BLOCK,
     Array,
     Table,
-    add_products,
-    blend,
     blend_in_place,
     pair_products,
     share_of,
     values_at,
 )
-
-_ROW_BLOCK = 4096
 
 
 @jit(inline="always")
@@ -35,46 +31,50 @@ def _add_pair_rows(
 
 
 @jit()
+def _pair_rows(
+    table: Table, sample: Array, row_count: int, start: int, i: int, j: int, sums: Any
+) -> None:
+    """Fill `sums` with the products aa, ab and bb of groups i and j, for rows from `start` on."""
+    aa, ab, bb = sums
+    rows = len(aa)
+    for row in range(rows):
+        aa[row] = ab[row] = bb[row] = 0
+    for column in range(len(table)):
+        width = table[column, -1] // row_count
+        first = values_at(table, column, i, start * width, sample)
+        second = values_at(table, column, j, start * width, sample)
+        # With a constant width, the loop vectorises across rows.
+        if width == 1:
+            _add_pair_rows(first, second, 1, rows, aa, ab, bb)
+        elif width == 3:
+            _add_pair_rows(first, second, 3, rows, aa, ab, bb)
+        elif width == 4:
+            _add_pair_rows(first, second, 4, rows, aa, ab, bb)
+        elif width < LANES:
+            _add_pair_rows(first, second, width, rows, aa, ab, bb)
+        else:
+            for row in range(rows):
+                x, y, z = row_products(first, second, row * width, width)
+                aa[row], ab[row], bb[row] = aa[row] + x, ab[row] + y, bb[row] + z
+
+
+@jit()
 def _row_gram_share(
     table: Table, sample: Array, row_count: int, start: int, gram: Array, share: int, shares: int
 ) -> None:
     count = table.shape[1] - 2
     begin, end = share_of(gram.shape[2], share, shares)
-    scratch = np.empty((count, count))
-    if count > 2:
-        for row in range(begin, end):
-            scratch[:] = 0
-            for column in range(len(table)):
-                width = table[column, -1] // row_count
-                add_products(table, sample, column, (start + row) * width, width, scratch)
-            for i in range(count):
-                for j in range(i, count):
-                    gram[i, j, row] = gram[j, i, row] = scratch[i, j]
-        return
-    for low in range(begin, end, _ROW_BLOCK):
-        rows = min(_ROW_BLOCK, end - low)
-        aa, ab, ba, bb = gram[0, 0, low:], gram[0, 1, low:], gram[1, 0, low:], gram[1, 1, low:]
-        for row in range(rows):
-            aa[row] = ab[row] = bb[row] = 0
-        for column in range(len(table)):
-            width = table[column, -1] // row_count
-            first = values_at(table, column, 0, (start + low) * width, sample)
-            second = values_at(table, column, 1, (start + low) * width, sample)
-            # With a constant width, the loop vectorises across rows.
-            if width == 1:
-                _add_pair_rows(first, second, 1, rows, aa, ab, bb)
-            elif width == 3:
-                _add_pair_rows(first, second, 3, rows, aa, ab, bb)
-            elif width == 4:
-                _add_pair_rows(first, second, 4, rows, aa, ab, bb)
-            elif width < LANES:
-                _add_pair_rows(first, second, width, rows, aa, ab, bb)
-            else:
-                for row in range(rows):
-                    x, y, z = row_products(first, second, row * width, width)
-                    aa[row], ab[row], bb[row] = aa[row] + x, ab[row] + y, bb[row] + z
-        for row in range(rows):
-            ba[row] = ab[row]
+    # Two groups are read once, in long runs; more are read again and again, from the cache.
+    block = 4096 if count == 2 else 256
+    for low in range(begin, end, block):
+        high = min(low + block, end)
+        for i in range(count):
+            for j in range(i + 1, count):
+                sums = gram[i, i, low:high], gram[i, j, low:high], gram[j, j, low:high]
+                _pair_rows(table, sample, row_count, start + low, i, j, sums)
+                mirror = gram[j, i, low:high]
+                for row in range(high - low):
+                    mirror[row] = sums[1][row]
 
 
 @jit(parallel=True, cache=True)
@@ -85,10 +85,10 @@ def row_gram(
     gram = np.empty((count, count, stop - start))
     shares = max(1, min(threads, (stop - start) * count // 2000))
     if shares == 1:
-        _row_gram_share(table, sample, row_count, start, gram, np.int64(0), shares)
+        _row_gram_share(table, sample, row_count, start, gram, signed(0), shares)
     else:
         for share in numba.prange(shares):
-            _row_gram_share(table, sample, row_count, start, gram, np.int64(share), shares)
+            _row_gram_share(table, sample, row_count, start, gram, signed(share), shares)
     return gram
 
 
@@ -99,11 +99,31 @@ def _blend_rows(first: Any, second: Any, width: int, rows: int, u: Array, v: Arr
 
 
 @jit()
+def _blend_any_rows(
+    table: Table, sample: Array, column: int, width: int, start: int, weights: Array, rows: Any
+) -> None:
+    """Any number of groups, through scratch memory that stays in the cache."""
+    block = max(1, BLOCK // width)
+    scratch = np.empty(block * width)
+    for low in range(rows[0], rows[1], block):
+        count = min(block, rows[1] - low)
+        scratch[:] = 0
+        for group in range(len(weights)):
+            values = values_at(table, column, group, (start + low) * width, sample)
+            for row in range(count):
+                weight, first = weights[group, low + row], np.uint64(row * width)
+                for index in range(np.uint64(width)):
+                    scratch[first + index] += weight * values[first + index]
+        output = values_at(table, column, len(weights), (start + low) * width, sample)
+        for index in range(count * width):
+            output[index] = scratch[index]
+
+
+@jit()
 def _row_weighted_share(
     table: Table, sample: Array, row_count: int, start: int, weights: Array, share: int, shares: int
 ) -> None:
     begin, end = share_of(weights.shape[1], share, shares)
-    scratch, own = np.empty(BLOCK), np.empty(len(weights))
     for column in range(len(table)):
         width = table[column, -1] // row_count
         if len(weights) == 2 and table[column, 0] == table[column, 2]:
@@ -122,10 +142,7 @@ def _row_weighted_share(
                 for row in range(end - begin):
                     row_blend(first, second, row * width, width, u[row], v[row])
         else:
-            for row in range(begin, end):
-                for group in range(len(weights)):
-                    own[group] = weights[group, row]
-                blend(table, sample, column, (start + row) * width, width, own, scratch)
+            _blend_any_rows(table, sample, column, width, start, weights, (begin, end))
 
 
 @jit(parallel=True, cache=True)
@@ -134,7 +151,7 @@ def row_weighted_sum(
 ) -> None:
     shares = max(1, min(threads, weights.size // 2000))
     if shares == 1:
-        _row_weighted_share(table, sample, row_count, start, weights, np.int64(0), shares)
+        _row_weighted_share(table, sample, row_count, start, weights, signed(0), shares)
     else:
         for share in numba.prange(shares):
-            _row_weighted_share(table, sample, row_count, start, weights, np.int64(share), shares)
+            _row_weighted_share(table, sample, row_count, start, weights, signed(share), shares)

@@ -11,11 +11,13 @@ from torch import Tensor
 from gradsurgery.primitives.base import Column, float64_device
 
 _LINE = 512
+# Beyond this, a CPU spends more on packing a tensor than on calling torch for it alone.
+_LARGE_ON_CPU = 2**14
 
 
 def tile_size(device: torch.device, group_count: int) -> int:
     """Values per group in one tile: within a CPU's cache, or enough to keep a GPU busy."""
-    return (2**18 if device.type == "cpu" else 2**23) // max(2, min(group_count, 16))
+    return (2**20 if device.type == "cpu" else 2**23) // max(2, min(group_count, 16))
 
 
 @dataclass
@@ -34,9 +36,8 @@ class Tile:
 
     def stacked(self, dtype: torch.dtype) -> Tensor:
         """A copy as (lines, K, width)."""
-        lines, width = self.values[0].shape
         device = float64_device(self.values[0].device)
-        stack = torch.empty((len(self.values), lines, width), dtype=dtype, device=device)
+        stack = torch.empty((len(self.values), *self.values[0].shape), dtype=dtype, device=device)
         for slot, values in zip(stack.unbind(), self.values, strict=True):
             slot.copy_(values)
         return stack.transpose(0, 1)
@@ -50,6 +51,10 @@ class Tile:
         counts = self.line_counts_on(per_column.device)
         own = per_column[self.first : self.first + len(counts)]
         return own.repeat_interleave(counts, dim=0, output_size=lines)
+
+    def of_rows(self, per_row: Tensor) -> Tensor:
+        """This tile's entries of a table with one for each row of the block."""
+        return per_row[self.first : self.first + len(self.values[0])]
 
     def line_counts_on(self, device: torch.device) -> Tensor:
         return torch.tensor(self.line_counts, device="cpu").to(device, non_blocking=True)
@@ -69,7 +74,7 @@ def column_tiles(columns: Sequence[Column], outputs: Sequence[Tensor]) -> Iterat
     first = packed = 0
     for index, output in enumerate(outputs):
         size = output.numel()
-        large = size > limit // 4
+        large = size > (_LARGE_ON_CPU if output.is_cpu else limit // 4)
         if index > first and (large or packed + size > limit):
             yield _packed(columns[first:index], outputs[first:index], first)
             first, packed = index, 0
@@ -95,15 +100,8 @@ def row_tiles(
 
 
 def _slices(tensors: Sequence[Tensor], index: int, limit: int) -> Iterator[Tile]:
-    size = tensors[0].numel()
-    width = min(8 * _LINE, size)
-    whole = size - size % width
-    flats = [tensor.view(-1) for tensor in tensors]
-    parts = [flat[:whole].view(-1, width).split(max(1, limit // width)) for flat in flats]
+    parts = [tensor.view(1, -1).split(limit, dim=1) for tensor in tensors]
     for *values, output in zip(*parts, strict=True):
-        yield Tile(values, output, index)
-    if whole < size:
-        *values, output = (flat[None, whole:] for flat in flats)
         yield Tile(values, output, index)
 
 

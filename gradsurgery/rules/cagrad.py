@@ -67,9 +67,9 @@ def _step_for_pair(gram: Tensor, c: float) -> Tensor:
     )
     area_squared = (aa * bb).addcmul_(ab, ab, value=-1).clamp_(min=RESOLUTION**20)
     # Without room the shift is as large as it gets, which selects one end of the segment.
-    shift = area_squared.div_(room.clamp_(min=0)).sqrt_().mul_(lean).clamp_(-2, 2)
+    shift = room.clamp_(min=0).div_(area_squared).rsqrt_().mul_(lean).clamp_(-2, 2)
     mix = segment_weights(torch.stack([(bb - ab).add_(shift), (aa - ab).sub_(shift)]).T)
     first, second = mix.unbind(1)
     apart = (first * first).mul_(aa).addcmul_(second * second, bb)
     length_squared = apart.addcmul(first * second, twice).clamp_(min=apart.mul_(RESOLUTION))
-    return mix.mul_(diameter_squared.div_(length_squared).sqrt_().mul_(0.5).unsqueeze(1))
+    return mix.mul_(length_squared.div_(diameter_squared).rsqrt_().mul_(0.5).unsqueeze(1))

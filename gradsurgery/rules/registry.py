@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -81,7 +81,7 @@ def resolve_scope(rule: Rule, scope: str | None) -> Scope:
         raise ValueError(
             f"The rule {rule.name!r} has no {scope!r} scope. Its scopes: {', '.join(rule.scopes)}."
         )
-    return cast(Scope, scope)
+    return scope
 
 
 def _canonical(name: str) -> str:

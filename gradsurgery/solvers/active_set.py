@@ -51,18 +51,17 @@ class Program:
 
     def solve_face(self, free: Mask, right: Array | None = None) -> Array:
         """The minimiser with all but the free variables at zero, then the plane's multiplier."""
-        used = np.ones(self.right.shape, dtype=bool)
+        used: Mask = np.ones_like(self.right, dtype=bool)
         used[:, :-1] = free
         both = used[:, :, None] & used[:, None, :]
-        system = np.where(both, self.matrix, np.eye(used.shape[1]))
+        system = np.where(both, self.matrix, np.eye(free.shape[1] + 1))
         right = (self.right if right is None else right) * used
-        solution: Array = np.linalg.solve(system, right[..., None])[..., 0]
-        return solution
+        return np.asarray(np.linalg.solve(system, right[..., None])[..., 0])
 
     def descent(self, solution: Array) -> Array:
         """How steeply the objective falls as each variable grows, beyond rounding error."""
         size = np.abs(solution[:, :-1]).sum(-1, keepdims=True) + self.offset_size
-        return (self.right - host_times(self.matrix, solution))[:, :-1] - 2e-15 * size
+        return np.asarray((self.right - host_times(self.matrix, solution))[:, :-1] - 2e-15 * size)
 
 
 def minimise(program: Program, guess: Mask | None = None) -> Array:
@@ -77,7 +76,7 @@ def minimise(program: Program, guess: Mask | None = None) -> Array:
         solution = program.solve_face(free)
         wrong = np.where(free, solution[:, :-1] < 0, program.descent(solution) > 0)
         result[unsolved] = solution[:, :-1]
-        again = wrong.any(-1)
+        again = np.asarray(wrong.any(-1))
         if not again.any():
             return result
         free = free ^ wrong
@@ -101,7 +100,7 @@ def _minimise_by_descent(program: Program) -> Array:
         target = solution[:, :-1]
         blocking = free & (target < 0)
         room = np.divide(point, point - target, out=np.ones_like(point), where=blocking)
-        step, blocked = room.min(-1, keepdims=True), blocking.any(-1)
+        step, blocked = room.min(-1, keepdims=True), np.asarray(blocking.any(-1))
         point = np.where(blocked[:, None], np.maximum(point + step * (target - point), 0), target)
         leaving = blocking & (room <= step)
         point[leaving] = 0

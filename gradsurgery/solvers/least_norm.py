@@ -13,7 +13,7 @@ from gradsurgery.solvers.geometry import host_norms_and_cosines
 def segment_weights(unnormalised: Tensor) -> Tensor:
     """The point between two gradients nearest to the given mix; the middle if they coincide."""
     weights = unnormalised.clamp(min=0)
-    return weights.div_(weights.sum(-1, keepdim=True)).nan_to_num_(0.5)
+    return weights.div_(torch.add(*weights.split_with_sizes((1, 1), 1))).nan_to_num_(0.5)
 
 
 def least_norm_in_hull(gram: Tensor) -> Tensor:

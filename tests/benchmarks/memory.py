@@ -50,7 +50,13 @@ def stepper(parameters, groups, rule=None, scope=None):
 def main():
     print("\n| 1M Gaussians | rule | scope | peak, in gradient copies | plain accumulation |")
     parameters = [torch.ones(shape, device=DEVICE, requires_grad=True) for shape in WORKLOADS["1M"]]
-    cases = [("sum", None), ("symmetric", None), ("mgda", None), ("symmetric", "row"), ("graddrop", None)]
+    cases = [
+        ("sum", None),
+        ("symmetric", None),
+        ("mgda", None),
+        ("symmetric", "row"),
+        ("graddrop", None),
+    ]
     for groups in (2, 8):
         plain = peak_of(stepper(parameters, groups)) / size_in_bytes("1M")
         for rule, scope in cases:

@@ -137,7 +137,11 @@ def report(bench, label, options):
             cells = [label, rule, scope]
             for queued, add, theirs in zip(clocks, adds, peers, strict=True):
                 ours = bench.milliseconds(run, queued)
-                cells += [f"{ours:.3f}", f"{ours / add:.2f}", f"{theirs / ours:.1f}" if theirs else "-"]
+                cells += [
+                    f"{ours:.3f}",
+                    f"{ours / add:.2f}",
+                    f"{theirs / ours:.1f}" if theirs else "-",
+                ]
             print("| " + " | ".join(cells) + " |", flush=True)
 
 
@@ -147,7 +151,9 @@ def main(arguments=None):
     parser.add_argument("--groups", nargs="+", type=int, default=[2])
     parser.add_argument("--rules", nargs="+", default=HEADLINE, help="names, or 'all'")
     parser.add_argument("--scopes", nargs="+", default=["default"])
-    parser.add_argument("--interface", choices=["grouped", "diagnose", "reconcile"], default="grouped")
+    parser.add_argument(
+        "--interface", choices=["grouped", "diagnose", "reconcile"], default="grouped"
+    )
     parser.add_argument("--sparse", action="store_true", help="each group sees a tenth of the rows")
     parser.add_argument("--no-peer", action="store_true")
     parser.add_argument("--seconds", type=float, default=0.2, help="spent on each figure")
@@ -162,7 +168,11 @@ def main(arguments=None):
             if options.device == "cuda":
                 torch.cuda.empty_cache()
             if fits(workload, groups, options.device):
-                report(Bench(workload, groups, options.device, options.sparse, options.seconds), label, options)
+                report(
+                    Bench(workload, groups, options.device, options.sparse, options.seconds),
+                    label,
+                    options,
+                )
             else:
                 print(f"| {label} | does not fit in memory |")
 

@@ -103,7 +103,7 @@ def test_frozen_tied_and_late_parameters():
     torch.testing.assert_close([x.grad, lazy.weight.grad[0]], [torch.tensor([0.2, 0.4])] * 2)
 
 
-@pytest.mark.parametrize("rule", ["symmetric", "sum"])
+@pytest.mark.parametrize("rule", ["symmetric", "sum", "mean"])
 class TestSharedMemory:
     def rounds(self, rule, turn, count=1):
         parameters = [zeros(2) for _ in range(count)]

@@ -76,7 +76,7 @@ def test_a_head_keeps_its_gradient_and_an_unused_parameter_none(rule):
     optimizer.backward([x @ A + 100 * head.sum(), x @ B])
     assert head.grad.tolist() == [100, 100]
     assert unused.grad is None
-    torch.testing.assert_close(x.grad, reconcile([A, B], rule))
+    torch.testing.assert_close(x.grad, reconcile([A, B], rule, "global"))
 
 
 def test_a_parameter_that_some_groups_miss_counts_as_zero_for_them():

@@ -292,7 +292,7 @@ def test_a_grad_scaler_changes_nothing_but_skips_an_overflow(options, clip, fuse
         inner = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5, fused=fused)
         optimizer = ReconciledOptimizer(inner, scaler=scaler, **options)
         for step in steps:
-            losses = model(batch(step or 0).to(device))
+            losses = [loss + 9 for loss in model(batch(step or 0).to(device))]
             optimizer.backward(
                 [scaler.scale(loss * (torch.inf if step is None else 1)) for loss in losses]
             )
@@ -345,13 +345,16 @@ def test_checkpointed_and_compiled_models(how):
         torch._dynamo.reset()
     ours, theirs = TwoHeads(), TwoHeads()
     optimizer = wrapped(*ours.parameters())
-    forward = (
-        torch.compile(ours, backend="aot_eager") if how in ("compiled", "compiled shared") else ours
-    )
-    if "compiled" not in how:
-        forward = lambda x: checkpoint(
-            lambda x: tuple(ours(x)), x.requires_grad_(), use_reentrant=how == "reentrant"
-        )  # noqa: E731
+
+    def checkpointed(inputs):
+        reentrant = how == "reentrant"
+        return checkpoint(
+            lambda x: tuple(ours(x)), inputs.requires_grad_(), use_reentrant=reentrant
+        )
+
+    forward = ours if how == "compiled step" else checkpointed
+    if how in ("compiled", "compiled shared"):
+        forward = torch.compile(ours, backend="aot_eager")
 
     def step(inputs):
         if how == "compiled":

@@ -108,7 +108,7 @@ def ddp(rank, shared=False, sync=True, micro_batches=1, ddp=None, **options):
 
 @scenario()
 def ddp_around_rounds(rank):
-    """Plain passes, unsynced earlier gradient and another optimizer's parameters all stay in step."""
+    """Plain passes, unsynced earlier gradient and another optimizer's parameters agree."""
     model = DDP(TwoHeads(), gradient_as_bucket_view=True)
     alone = TwoHeads()
     for network, optimizer, data in [

@@ -16,7 +16,6 @@ def peer(name, count):
     exact = {
         "upgrad": lambda: aggregation.UPGrad(projector=exact_projector()),
         "dualproj": lambda: aggregation.DualProj(projector=exact_projector()),
-        "mgda": lambda: aggregation.MGDA(epsilon=1e-12, max_iters=1 if count == 2 else 3000),
     }
     if name in exact:
         return exact[name]()
@@ -35,7 +34,6 @@ TOLERANCES = {
     **dict.fromkeys(["config", "imtl_g", "aligned_mtl"], 1e-10),
     "fairgrad": 1e-5,
     "cagrad": 1e-3,
-    "mgda": 1e-2,
 }
 
 
@@ -46,6 +44,16 @@ def test_deterministic_rules(name, count):
         gradients = sample_gradients(count, count + 3, 2.0, seed)
         expected = peer(name, count)(gradients)
         assert (reconcile(gradients, name) - expected).norm() <= TOLERANCES[name] * expected.norm()
+
+
+@pytest.mark.parametrize("count", [2, 3, 10])
+def test_mgda_is_equal_for_two_groups_and_never_longer(count):
+    """TorchJD's Frank-Wolfe iteration is exact for two groups only."""
+    for seed in range(5):
+        gradients = sample_gradients(count, count + 3, 2.0, seed)
+        ours, theirs = reconcile(gradients, "mgda"), peer("mgda", count)(gradients)
+        assert ours.norm() <= theirs.norm() * (1 + 1e-12)
+        assert count > 2 or (ours - theirs).norm() <= 1e-10 * theirs.norm()
 
 
 @pytest.mark.parametrize("count", [2, 3, 5])

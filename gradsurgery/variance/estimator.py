@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import statistics
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -10,102 +9,14 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-#: Below this share of the variance, perfect pairing saves less than a tenth of the renders.
-MATTERS_FROM = 0.1
+from gradsurgery.variance.moments import BLOCKS, SKETCH_SIZE, RunningMoments, squared_norm
+from gradsurgery.variance.split import VarianceSplit
 
-_BLOCKS = 16
-_SKETCH_SIZE = 32749  # A prime, so that no tensor's row length lines up with it.
 # Student's t at 97.5%, by degrees of freedom.
 _T_QUANTILES = (
-    math.inf,
-    12.71,
-    4.30,
-    3.18,
-    2.78,
-    2.57,
-    2.45,
-    2.36,
-    2.31,
-    2.26,
-    2.23,
-    2.20,
-    2.18,
-    2.16,
-    2.14,
+    math.inf, 12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14,
     2.13,
-)
-
-
-@dataclasses.dataclass(frozen=True)
-class VarianceSplit:
-    """Variances are summed over all coordinates."""
-
-    within: float
-    between: float
-    within_by_group: dict[Hashable, float]
-    #: `between / (within + between)`, and a 95% interval for it.
-    between_share: float
-    between_share_interval: tuple[float, float]
-    #: The predicted variance of the mean of two samples from different groups.
-    balanced_pair: float
-
-    @property
-    def one_view(self) -> float:
-        return self.within + self.between
-
-    @property
-    def random_pair(self) -> float:
-        return self.one_view / 2
-
-    @property
-    def groups_matter(self) -> bool:
-        return self.between_share >= MATTERS_FROM
-
-    @property
-    def verdict(self) -> str:
-        low, high = self.between_share_interval
-        advice = (
-            "Pairing and surgery may matter" if self.groups_matter else "Accumulation is enough"
-        )
-        doubt = " More samples could change this." if low < MATTERS_FROM <= high else ""
-        return (
-            f"{advice}: {self.between_share:.0%} of the gradient variance lies between the groups "
-            f"(95% interval {low:.0%} to {high:.0%}).{doubt}"
-        )
-
-
-class _Group:
-    """Welford's running mean, and sums over interleaved blocks of a sketch for the jackknife."""
-
-    def __init__(self) -> None:
-        self.count, self.squares = 0, 0.0
-        self.means: dict[int, Tensor] = {}
-        self.block_sums = torch.zeros(_BLOCKS, _SKETCH_SIZE, dtype=torch.float64, device="cpu")
-        self.block_squares = torch.zeros(_BLOCKS, dtype=torch.float64, device="cpu")
-
-    def add(self, sample: Mapping[int, Tensor], sketch: Tensor) -> None:
-        self.block_sums[self.count % _BLOCKS] += sketch
-        self.block_squares[self.count % _BLOCKS] += sketch.square().sum()
-        self.count += 1
-        for index in sorted(sample.keys() | self.means.keys()):
-            if index not in self.means:
-                self.means[index] = torch.zeros_like(sample[index])
-            mean = self.means[index]
-            change = sample[index] - mean if index in sample else -mean
-            self.squares += _squared_norm(change) * (1 - 1 / self.count)
-            mean.add_(change, alpha=1 / self.count)
-
-    def sketch_without(self, block: int | None) -> tuple[Tensor, float, int]:
-        """The sketches' mean, variance and number, with one block left out."""
-        total, squares, count = self.block_sums.sum(0), float(self.block_squares.sum()), self.count
-        if block is not None:
-            total, squares = (
-                total - self.block_sums[block],
-                squares - float(self.block_squares[block]),
-            )
-            count -= len(range(block, self.count, _BLOCKS))
-        mean = total / count
-        return mean, (squares - count * _squared_norm(mean)) / max(count - 1, 1), count
+)  # fmt: skip
 
 
 class VarianceEstimator:
@@ -126,7 +37,7 @@ class VarianceEstimator:
 
     def __init__(self, sizes: Mapping[Hashable, int] | None = None) -> None:
         self._sizes = None if sizes is None else dict(sizes)
-        self._groups: dict[Hashable, _Group] = {}
+        self._groups: dict[Hashable, RunningMoments] = {}
         self._signs: dict[int, Tensor] = {}
         self._length: int | None = None
 
@@ -147,12 +58,12 @@ class VarianceEstimator:
             raise ValueError(f"A gradient of the group {group!r} is not finite.")
         self._length = len(tensors)
         if group not in self._groups:
-            self._groups[group] = _Group()
+            self._groups[group] = RunningMoments()
         self._groups[group].add(sample, sketch)
 
     def _sketch(self, sample: Mapping[int, Tensor]) -> Tensor:
-        """Fold the gradient, with random signs, into a short vector with nearly the same geometry."""
-        sketch = torch.zeros(_SKETCH_SIZE, dtype=torch.float64, device="cpu")
+        """Fold the gradient, with random signs, into a short vector of like geometry."""
+        sketch = torch.zeros(SKETCH_SIZE, dtype=torch.float64, device="cpu")
         for index, values in sample.items():
             if index not in self._signs:
                 generator = torch.Generator().manual_seed(index)
@@ -161,9 +72,9 @@ class VarianceEstimator:
                 )
                 self._signs[index] = (2 * bits - 1).to(values.device)
             padded = torch.nn.functional.pad(
-                values * self._signs[index], (0, -len(values) % _SKETCH_SIZE)
+                values * self._signs[index], (0, -len(values) % SKETCH_SIZE)
             )
-            sketch += padded.view(-1, _SKETCH_SIZE).sum(0).cpu().roll(index * 7919)
+            sketch += padded.view(-1, SKETCH_SIZE).sum(0).cpu().roll(index * 7919)
         return sketch
 
     def result(self) -> VarianceSplit:
@@ -213,7 +124,7 @@ class VarianceEstimator:
         if not isinstance(centre, Tensor):
             return 0.0
         return sum(
-            share * _squared_norm(centre if mean is None else mean - centre)
+            share * squared_norm(centre if mean is None else mean - centre)
             for share, mean in weighted
         )
 
@@ -246,7 +157,7 @@ class VarianceEstimator:
         squared_margin = 0.0
         for position, size in sampled:
             group, shares = groups[position], []
-            blocks = min(group.count, _BLOCKS)
+            blocks = min(group.count, BLOCKS)
             for block in range(blocks):
                 parts = [*whole[:position], group.sketch_without(block), *whole[position + 1 :]]
                 means, variances, counts = zip(*parts, strict=True)
@@ -259,10 +170,6 @@ class VarianceEstimator:
 def _share(within: float, between: float) -> float:
     total = within + max(between, 0.0)
     return between / total if total > 0 else 0.0
-
-
-def _squared_norm(vector: Tensor) -> float:
-    return sum(float(part.double().square().sum()) for part in vector.split(2**20))
 
 
 def _real_vector(tensor: Tensor) -> Tensor:
