@@ -12,9 +12,6 @@ from gradsurgery.participation import combined_values, unit_weights
 from gradsurgery.primitives.tiles import Tile, column_tiles, row_tiles
 from gradsurgery.rules import CoordinateRule, GramRule, Groups, Round, Rule
 
-# How many Gram entries a block of rows has.
-_CPU_BLOCK, _ACCELERATOR_BLOCK = 2**17, 2**22
-
 
 def tensors_with_rows(tensors: Sequence[Tensor | None]) -> list[int]:
     """The tensors that hold one row per Gaussian: those with the largest leading size.
@@ -75,7 +72,8 @@ def reconcile_rows(
 def _row_blocks(rows: Buckets, group_count: int) -> Iterator[tuple[int, int]]:
     if rows.all:
         sample = rows.all[0].outputs[0]
-        size = max(1, (_CPU_BLOCK if sample.is_cpu else _ACCELERATOR_BLOCK) // group_count**2)
+        # A CPU wants a block that stays in its cache; a GPU wants few launches.
+        size = 2**15 // group_count if sample.is_cpu else 2**22 // group_count**2
         for start in range(0, len(sample), size):
             yield start, min(start + size, len(sample))
 

@@ -16,6 +16,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 #: Rows at least this wide can use the vector code. LLVM splits the vectors on narrower hardware.
 LANES = 8
 _DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
+_PREFETCH_DISTANCE = 768
 _INDEX = ir.IntType(64)
 
 
@@ -68,6 +69,17 @@ class _Row:
             each if self.vector == _DOUBLES else builder.fpext(each, _DOUBLES) for each in loaded
         ]
 
+    def prefetch(self, offset: Any) -> None:
+        """The hardware falls behind when every row ends in a reduction or an overlapping store."""
+        builder, byte_pointer, word = self.builder, ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [byte_pointer, word, word, word])
+        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [byte_pointer], kind)
+        for base in self.pointers:
+            ahead = self._address(base, builder.add(offset, _INDEX(_PREFETCH_DISTANCE)))
+            builder.call(
+                prefetch, [builder.bitcast(ahead, byte_pointer), word(0), word(3), word(1)]
+            )
+
     def store(self, values: Any, offset: Any) -> None:
         values = values if self.vector == _DOUBLES else self.builder.fptrunc(values, self.vector)
         self.builder.store(values, self._address(self.pointers[0], offset), align=4)
@@ -97,6 +109,7 @@ def row_products(typing_context: Any, first: Any, second: Any, start: Any, width
         pairs = (a, a), (a, b), (b, b)
         sums = [cgutils.alloca_once_value(builder, builder.fmul(x, y)) for x, y in pairs]
         with row.whole_vectors() as (offset, _):
+            row.prefetch(offset)
             a, b = row.load(offset)
             for total, (x, y) in zip(sums, ((a, a), (a, b), (b, b)), strict=True):
                 builder.store(row.multiply_add(x, y, builder.load(total)), total)
@@ -132,6 +145,7 @@ def row_blend(
 
         last = blended(row.last)  # Before the values that it overlaps are overwritten.
         with row.whole_vectors() as (offset, _):
+            row.prefetch(offset)
             row.store(blended(offset), offset)
         row.store(last, row.last)
 

@@ -53,16 +53,25 @@ def _tile_products(
     down, across, left, SIDE: tl.constexpr, BLOCK: tl.constexpr, CHUNK: tl.constexpr,
     SAME: tl.constexpr, FULL: tl.constexpr,
 ):  # fmt: skip
-    sums = tl.zeros((SIDE, SIDE, BLOCK), tl.float64)
-    for done in range(0, CHUNK, BLOCK):
-        index = (done + tl.arange(0, BLOCK))[None, None, :]
-        first = _load(down[:, None, None] + index, index < left, FULL)
-        if SAME:
-            second = tl.permute(first, (1, 0, 2))
-        else:
-            second = _load(across[None, :, None] + index, index < left, FULL)
-        sums += first * second
-    return tl.sum(sums, 2)
+    if SIDE >= 16:  # Large enough for the matrix units.
+        tile = tl.zeros((SIDE, SIDE), tl.float64)
+        for done in range(0, CHUNK, BLOCK):
+            index = (done + tl.arange(0, BLOCK))[None, :]
+            rows = _load(down[:, None] + index, index < left, FULL)
+            columns = rows if SAME else _load(across[:, None] + index, index < left, FULL)
+            tile = tl.dot(rows, tl.trans(columns), tile, out_dtype=tl.float64)
+    else:
+        sums = tl.zeros((SIDE, SIDE, BLOCK), tl.float64)
+        for done in range(0, CHUNK, BLOCK):
+            index = (done + tl.arange(0, BLOCK))[None, None, :]
+            first = _load(down[:, None, None] + index, index < left, FULL)
+            if SAME:
+                second = tl.permute(first, (1, 0, 2))
+            else:
+                second = _load(across[None, :, None] + index, index < left, FULL)
+            sums += first * second
+        tile = tl.sum(sums, 2)
+    return tile
 
 
 @triton.jit(do_not_specialize=["columns"])

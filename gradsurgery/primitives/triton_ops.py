@@ -61,7 +61,7 @@ class TritonPrimitives(Primitives):
 
     def gram(self) -> Tensor:
         count, columns = self.group_count, len(self.outputs)
-        side = 2 if count == 2 else 4
+        side, block, warps = _gram_tile(count, self.outputs[0].dtype)
         partial, gram = self._empty(self._chunks, count, count), self._empty(columns, count, count)
         with self._on_device():
             kernels.chunk_grams[(self._chunks * (-(-count // side)) ** 2,)](
@@ -69,8 +69,8 @@ class TritonPrimitives(Primitives):
                 columns,
                 partial,
                 SIDE=side,
-                BLOCK=1024 // side,
-                num_warps=8 // side,
+                BLOCK=block,
+                num_warps=warps,
                 **self._types,
                 **self._chunking,
             )
@@ -124,6 +124,17 @@ class TritonPrimitives(Primitives):
                 BLOCK=1024,
                 **self._types,
             )
+
+
+def _gram_tile(count: int, dtype: torch.dtype) -> tuple[int, int, int]:
+    """A tile's side, the values that it takes per step, and its warps."""
+    if count == 2:
+        return 2, 512, 4
+    # Triton cannot feed half precision to the float64 matrix units, and float64 needs more
+    # shared memory than small cards have.
+    if count <= 8 or dtype != torch.float32:
+        return 4, 256, 2
+    return (16, 64, 2) if count <= 16 else (32, 64, 4)
 
 
 @functools.cache

@@ -92,6 +92,16 @@ def test_rows(backend, count, dtype, in_place, offset):
         torch.testing.assert_close(output, wanted, equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    ("count", "dtype"), [(9, torch.float32), (9, torch.float16), (35, torch.float32)], ids=str
+)
+def test_many_groups(backend, count, dtype):
+    shapes = [(100,)] if backend[1] == "cpu" and "Triton" in str(backend) else [(100,), (40_000,)]
+    primitives, _, stacks = make(backend, shapes, count, dtype, in_place=True)
+    expected = torch.stack([stack @ stack.T for stack in stacks])
+    torch.testing.assert_close(primitives.gram(), expected, rtol=1e-13, atol=1e-10)
+
+
 def test_results_do_not_depend_on_the_number_of_threads():
     column = list(torch.randn(2, 500_000, generator=torch.Generator().manual_seed(0)))
     threads, grams = torch.get_num_threads(), []
