@@ -60,6 +60,7 @@ def reconcile(
     Returns:
         D values, or one list of tensors.
 
+    >>> import torch
     >>> reconcile(torch.tensor([[1.0, 0.0], [-1.0, 1.0]]))
     tensor([0.5000, 1.5000])
     """

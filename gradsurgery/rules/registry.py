@@ -25,7 +25,7 @@ def available_rules() -> list[str]:
 def register_rule(name: str, *, replace: bool = False) -> Callable[[Definition], Definition]:
     """A decorator that names a `Rule` subclass, or a function from Gram matrices to weights.
 
-    >>> @register_rule("unit_norm", replace=True)  # doctest: +SKIP
+    >>> @register_rule("unit_norm")
     ... def unit_norm(gram):
     ...     return gram.diagonal(dim1=-2, dim2=-1).rsqrt()
     """

@@ -15,7 +15,7 @@ QUICK = [
     "reconciling --workloads 1M --interface reconcile --rules symmetric",
     "reconciling --workloads 1M --sparse --rules symmetric --scopes default row",
     "memory",
-    f"training_step --device {DEVICE}",
+    "gsplat_step" if DEVICE == "cuda" else "training_step",
 ]
 FULL = [
     *QUICK,

@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from gradsurgery import ReconciledOptimizer, make_rule, reconcile
+from gradsurgery_integrations.cameras import AltitudeBalancedSampler
 from tests.core.helpers import (
     A,
     B,
@@ -278,6 +279,13 @@ def what_cannot_be_known_or_done_is_refused(rank):
         (y,) = optimizer.param_groups[0]["params"]
         pull(optimizer, y, [A, B])
         assert y.grad.tolist() == [0.5, 1.5]
+
+
+@scenario()
+def the_sampler_gives_each_rank_its_own_views(rank):
+    sampler, drawn = AltitudeBalancedSampler(labels=[0] * 4 + [1] * 4), [None, None]
+    dist.all_gather_object(drawn, [view for _ in range(2) for view in next(sampler).values()])
+    assert sorted(drawn[0] + drawn[1]) == list(range(8))
 
 
 def serve(rank, store, pipe):
