@@ -35,7 +35,7 @@ gpu-check: $(VENV)/.dev
 # The library and the sampler on the oldest and the newest stack that they support.
 test-floor:
 	$(FLOOR_PYTHON) -m venv .venv-floor
-	.venv-floor/bin/pip install -q "torch==2.1.0" "numpy==1.22.4" "numba==0.59.*" $(CORE_TEST_TOOLS)
+	.venv-floor/bin/pip install -q "torch==2.1.0" "numpy==1.22.4" "numba==0.59.*" "scipy==1.11.*" $(CORE_TEST_TOOLS)
 	PYTHONPATH=integrations .venv-floor/bin/python -m pytest -q $(CORE_TESTS)
 
 test-newest:

@@ -44,8 +44,6 @@ class OpenRound:
         self.linear = settings.rule if isinstance(settings.rule, LinearRule) else None
         topology = distribution.topology(self.parameters, needs_whole=self.linear is None)
         self.ranks = None if topology is None else Ranks(topology, self.parameters, self.per_row)
-        if self.ranks is not None:
-            self.ranks.pause_ddp()
         self.earlier = collector.take(self.parameters, keep=True)
         #: Set where the groups need not be kept apart, and are added up as they come.
         self.total: RunningSum | None = None

@@ -46,13 +46,16 @@ class RunningSum:
         """The totals, scaled unless one group alone reached them or they are to be `summed`."""
         factor = self.rule.factor(max(self._groups, 1))
         if factor != 1:
-            scaled = [
-                total
-                for index, total in enumerate(self.totals)
-                if total is not None and self._reached[index] > 1 and index not in summed
-            ]
-            if scaled:
-                torch._foreach_mul_(scaled, factor)
+            dense = []
+            for index, total in enumerate(self.totals):
+                if total is None or self._reached[index] < 2 or index in summed:
+                    continue
+                if total.is_sparse:
+                    total.mul_(factor)
+                else:
+                    dense.append(total)
+            if dense:
+                torch._foreach_mul_(dense, factor)
         for index, dtype in self._narrow.items():
             self.totals[index] = self.totals[index].to(dtype)  # type: ignore[union-attr]
         return self.totals

@@ -13,7 +13,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from gradsurgery.distributed.ddp import synced_parameters
+
 _DECLARATIONS = (None, "replicated", "sharded", "local")
+_UNDECLARED = (
+    "torch.distributed is running, but some parameters are neither in a DDP module nor DTensors. "
+    "Say what they are: distributed='sharded' if each rank holds a part (as gsplat does), "
+    "'replicated' if each holds a copy, or 'local' if the ranks train on their own."
+)
 
 
 def is_dtensor(tensor: Any) -> bool:
@@ -60,20 +67,13 @@ class Distribution:
         if dist.get_world_size() == 1 and not any(map(is_dtensor, parameters)):
             return None
         modules, in_ddp = self._ddp_modules(parameters, search=self._modules is None)
-        unknown = [
-            each for each in parameters if id(each) not in in_ddp and _is_plain_and_trained(each)
-        ]
-        if unknown and self.declared is None:
-            if not needs_whole and not modules:
+        if self.declared is None and _any_unplaced(parameters, in_ddp):
+            if needs_whole:
+                modules, in_ddp = self._ddp_modules(parameters, search=True)
+                if _any_unplaced(parameters, in_ddp):
+                    raise RuntimeError(_UNDECLARED)
+            elif not modules:
                 return None
-            modules, in_ddp = self._ddp_modules(parameters, search=True)
-            if needs_whole and any(id(each) not in in_ddp for each in unknown):
-                raise RuntimeError(
-                    "torch.distributed is running, but some parameters are neither in a DDP module "
-                    "nor DTensors. Say what they are: distributed='sharded' if each rank holds a "
-                    "part (as gsplat does), 'replicated' if each holds a copy, or 'local' if the "
-                    "ranks train on their own."
-                )
         group = self._group_of(modules)
         size = dist.get_world_size(group)
         placements = [self._place(each, id(each) in in_ddp, size) for each in parameters]
@@ -127,10 +127,5 @@ class Distribution:
         return [module for module, _ in held], {key for _, keys in held for key in keys}
 
 
-def synced_parameters(module: DistributedDataParallel) -> list[Tensor]:
-    ignored = module.parameters_to_ignore
-    return [each for name, each in module.module.named_parameters() if name not in ignored]
-
-
-def _is_plain_and_trained(parameter: Tensor) -> bool:
-    return parameter.requires_grad and not is_dtensor(parameter)
+def _any_unplaced(parameters: Sequence[Tensor], in_ddp: set[int]) -> bool:
+    return any(p.requires_grad and id(p) not in in_ddp and not is_dtensor(p) for p in parameters)

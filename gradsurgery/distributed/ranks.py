@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import zlib
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -11,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradsurgery.distributed.placement import Topology, is_dtensor, synced_parameters
+from gradsurgery.distributed.ddp import pause, synced_parameters
+from gradsurgery.distributed.placement import Topology, is_dtensor
 from gradsurgery.layout import in_layout_of
 
 # What a rank holds for one parameter and group. The largest code wins, and sparse ones are
@@ -20,7 +20,10 @@ _ABSENT, _DENSE = 0, 1000
 
 
 class Ranks:
-    """Averages replicated gradients, and adds up the Gram matrices of sharded ones."""
+    """Averages replicated gradients, and adds up the Gram matrices of sharded ones.
+
+    DDP is paused from construction until `resume_ddp`.
+    """
 
     def __init__(
         self, topology: Topology, parameters: Sequence[Tensor], per_row: Sequence[int]
@@ -31,14 +34,9 @@ class Ranks:
         self._device = torch.device("cpu")
         if "gloo" not in dist.get_backend(self._group):
             self._device = parameters[0].device
-        self._paused = contextlib.ExitStack()
         self._any_sharded = any(placement.pieces > 1 for placement in self._placements)
         self._check_rows([parameters[index] for index in per_row], per_row)
-        if any(module.static_graph for module in self._modules):
-            raise RuntimeError(
-                "DDP's static_graph=True allows one backward pass per step, and a round has one "
-                "per group. Leave it off."
-            )
+        self._paused = pause(self._modules)
 
     def _check_rows(self, tensors: Sequence[Any], indices: Sequence[int]) -> None:
         spread = [getattr(tensor, "placements", ()) for tensor in tensors]
@@ -52,17 +50,6 @@ class Ranks:
                 "Row scope needs each row whole on one rank, but the tensors with rows are not all "
                 "sharded alike along their first dimension. Use scope='tensor' or 'global'."
             )
-
-    def pause_ddp(self) -> None:
-        """DDP would average only one backward pass per forward pass, and only whole models."""
-        for module in self._modules:
-            # Forward passes made before the round have already armed its reducer.
-            if hasattr(module.reducer, "_reset_state"):
-                module.reducer._reset_state()
-            if module.require_backward_grad_sync:
-                # no_sync() also stops the broadcast of buffers; this resumes it.
-                self._paused.callback(setattr, module, "require_forward_param_sync", True)
-            self._paused.enter_context(module.no_sync())
 
     def resume_ddp(self) -> None:
         self._paused.close()

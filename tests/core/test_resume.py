@@ -200,6 +200,7 @@ class Training(RuleBasedStateMachine):
     def densify(self, extra):
         for index in (0, 1):
             value = self.values[index] = torch.cat([self.values[index], self.values[index][:extra]])
+            self.optimizer.state.pop(self.parameters[index], None)
             self.optimizer.param_groups[index]["params"][0] = value.clone().requires_grad_()
             for gradients in (self.grads, *self.apart.values()):
                 gradients[index] = None

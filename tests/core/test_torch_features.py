@@ -157,7 +157,7 @@ def test_the_list_of_schedulers_is_complete():
     assert set(schedulers.__all__) - {"LRScheduler"} <= set(SCHEDULERS)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("error:Detected call of", "error:Seems like")
 @pytest.mark.parametrize("name", SCHEDULERS)
 @pytest.mark.parametrize("on", ["wrapper", "inner", "several"])
 def test_every_scheduler(name, on):

@@ -26,7 +26,7 @@ def backend(request):
     library, device = request.param.split("-")
     if request.param == "triton-cpu" and torch.cuda.is_available():
         pytest.skip("Triton compiles for the GPU here")
-    pytest.importorskip(library)
+    pytest.importorskip(library, minversion="3.6" if library == "triton" else None)
     module = importlib.import_module(f"gradsurgery.primitives.{library}_ops")
     return getattr(module, f"{library.title()}Primitives"), device
 
@@ -113,7 +113,7 @@ def test_results_do_not_depend_on_the_number_of_threads():
 
 
 def test_fused_kernels_are_the_default_and_can_be_switched_off(device, monkeypatch):
-    pytest.importorskip("numba" if device.type == "cpu" else "triton")
+    pytest.importorskip(*(["numba"] if device.type == "cpu" else ["triton", "3.6"]))
     column = [torch.ones(3, device=device), torch.ones(3, device=device)]
     assert not isinstance(primitives_for([column], column[:1]), TorchPrimitives)
     monkeypatch.setenv("GRADSURGERY_KERNELS", "torch")

@@ -164,6 +164,7 @@ def test_degenerate_cameras_get_valid_labels(poses, method, oriented):
     ],
 )
 def test_public_captures(shared_data, rng, folder, near, far, recall):
+    pytest.importorskip("pycolmap")
     from gradsurgery_integrations.scenes import load_scene
 
     scene = load_scene(shared_data / folder, with_images=False)
