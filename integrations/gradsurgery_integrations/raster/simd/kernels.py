@@ -1,9 +1,6 @@
 """Compiling kernels once, and running them on as many threads as torch uses."""
 
-import functools
 import math
-import os
-import threading
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +11,8 @@ import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+from gradsurgery.primitives.numba_threads import on_threads, thread_count
 
 from .memory import claim
 
@@ -37,9 +36,6 @@ _SHARED_SOURCES = [
     Path(__file__).parents[2] / "losses" / "formula.py",
 ]
 _REVISION = zlib.crc32(b"".join(path.read_bytes() for path in _SHARED_SOURCES))
-
-_IMPORTING_PROCESS = os.getpid()
-_POOL_LOCK = threading.Lock()  # numba's fallback pool aborts when two threads launch at once
 
 
 def inlined(function: Function) -> Function:
@@ -68,35 +64,19 @@ def threaded(function: Callable[..., None]) -> Callable[..., None]:
     """Run `function(counter, *arguments)` on each thread; it takes tasks from `shared_range`.
 
     A task must write only its own part of the output, which makes results independent of the
-    thread count. A forked process runs on one thread, since OpenMP does not survive a fork.
+    thread count.
     """
     serial = kernel(function)
     parallel = _on_each_thread(serial, function)
 
     def launch(*arguments: Any) -> None:
         counter = np.zeros(1, np.int64)
-        threads = torch.get_num_threads()
-        if threads == 1 or os.getpid() != _IMPORTING_PROCESS or _pool_size() == 1:
+        if (threads := thread_count()) == 1:
             serial(counter, *arguments)
-            return
-        threads, before = min(threads, _pool_size()), numba.get_num_threads()
-        numba.set_num_threads(threads)
-        try:
-            with _POOL_LOCK:
-                parallel(threads, (counter, *arguments))
-        finally:
-            numba.set_num_threads(before)
+        else:
+            on_threads(threads, parallel, threads, (counter, *arguments))
 
     return launch
-
-
-@functools.cache
-def _pool_size() -> int:
-    threads = torch.get_num_threads()
-    numba.get_num_threads()  # starts the pool, which overwrites the OpenMP setting torch reads
-    if torch.get_num_threads() != threads:
-        torch.set_num_threads(threads)
-    return int(numba.config.NUMBA_NUM_THREADS)
 
 
 _work: Any = None  # each copy of _fan_out sees its own kernel under this name
