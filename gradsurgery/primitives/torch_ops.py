@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -55,22 +57,29 @@ def _line_grams(tile: Tile) -> Tensor:
 
 
 def _weighted_sum(tile: Tile, weights: Tensor) -> None:
-    output = tile.output
-    if output is not None and output.is_cpu and len(output) == 1 and output.itemsize >= 4:
-        # Going through float64 would double a CPU's time, and only extreme weights need it.
-        first, *others = factors = weights[0].tolist()
-        if all(factor == 0 or 1e-30 < abs(factor) < 1e30 for factor in factors):
-            torch.mul(tile.values[0], first, out=output)
-            for values, factor in zip(tile.values[1:], others, strict=True):
-                output.add_(values, alpha=factor)
-            return
-    _weighted_sum_in_float64(tile, weights)
+    output, direct = tile.output, _direct_weights(tile, weights)
+    if output is not None and direct is not None:
+        _blend(tile.values, direct, output)
+    else:
+        groups = tile.stacked(torch.float64).unbind(1)
+        tile.store(_blend(groups, weights, groups[0]))
 
 
-def _weighted_sum_in_float64(tile: Tile, weights: Tensor) -> None:
-    groups = tile.stacked(torch.float64).unbind(1)
+def _direct_weights(tile: Tile, weights: Tensor) -> Tensor | None:
+    """Weights with which to work on the gradients themselves, sparing a float64 copy of them."""
+    sample = tile.values[0]
+    if tile.output is None or sample.itemsize < 4 or sample.device != weights.device:
+        return None
+    if not sample.is_cpu:
+        return weights  # A GPU mixes dtypes within the kernel.
+    if len(weights) == 1 and all(w == 0 or 1e-30 < abs(w) < 1e30 for w in weights[0].tolist()):
+        return weights.to(sample.dtype)
+    return None
+
+
+def _blend(groups: Sequence[Tensor], weights: Tensor, output: Tensor) -> Tensor:
     factors = weights.unsqueeze(-1).unbind(1)
-    total = groups[0].mul_(factors[0])
+    torch.mul(groups[0], factors[0], out=output)
     for group, factor in zip(groups[1:], factors[1:], strict=True):
-        total.addcmul_(group, factor)
-    tile.store(total)
+        output.addcmul_(group, factor)
+    return output

@@ -14,6 +14,7 @@ QUICK = [
     "reconciling --workloads 1M --interface diagnose --rules symmetric",
     "reconciling --workloads 1M --interface reconcile --rules symmetric",
     "reconciling --workloads 1M --sparse --rules symmetric --scopes default row",
+    "reconciling --workloads 1M 20K network --rules symmetric --torch-only",
     "memory",
     "gsplat_step" if DEVICE == "cuda" else "training_step",
 ]

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import os
 import statistics
 import time
 import warnings
@@ -155,11 +156,13 @@ def main(arguments=None):
         "--interface", choices=["grouped", "diagnose", "reconcile"], default="grouped"
     )
     parser.add_argument("--sparse", action="store_true", help="each group sees a tenth of the rows")
+    parser.add_argument("--torch-only", action="store_true", help="without numba or Triton")
     parser.add_argument("--no-peer", action="store_true")
     parser.add_argument("--seconds", type=float, default=0.2, help="spent on each figure")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args(arguments)
     warnings.simplefilter("ignore")
+    os.environ["GRADSURGERY_KERNELS"] = "torch" if options.torch_only else "fused"
     columns = " ms | x plain add | x faster than TorchJD |"
     print("\n| case | rule | scope |" + columns + f" queued:{columns}" * (options.device == "cuda"))
     for workload in options.workloads:

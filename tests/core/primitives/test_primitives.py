@@ -102,6 +102,16 @@ def test_many_groups(backend, count, dtype):
     torch.testing.assert_close(primitives.gram(), expected, rtol=1e-13, atol=1e-10)
 
 
+def test_weights_beyond_the_range_of_float32(backend):
+    implementation, device = backend
+    column = [torch.full((20_000,), value, device=device) for value in (1e-3, 1e-42)]
+    expected = 1e-3 + 1e39 * column[1][0].item()
+    implementation([column], column[:1]).weighted_sum(
+        torch.tensor([[1, 1e39]], dtype=torch.float64, device=device)
+    )
+    torch.testing.assert_close(column[0], torch.full_like(column[0], expected), rtol=1e-6, atol=0)
+
+
 def test_results_do_not_depend_on_the_number_of_threads():
     column = list(torch.randn(2, 500_000, generator=torch.Generator().manual_seed(0)))
     threads, grams = torch.get_num_threads(), []
