@@ -31,15 +31,18 @@ def empty_like(model: Tensor) -> Tensor:
 
 
 def is_plain(column: Sequence[Tensor | None]) -> bool:
-    for gradient in column:
-        if gradient is None or gradient.is_sparse or not gradient.is_contiguous():
+    dtype = None if column[0] is None else column[0].dtype
+    for each in column:
+        if each is None or each.is_sparse or each.dtype is not dtype or not each.is_contiguous():
             return False
-    return not column[0].is_complex()  # type: ignore[union-attr]
+    return dtype is not None and not dtype.is_complex
 
 
 def make_plain(column: Sequence[Tensor | None], *, by_row: bool, in_place: bool) -> Plain:
     """The dense gradients of a column must have equal strides and no gaps. None counts as zero."""
     present = [gradient for gradient in column if gradient is not None]
+    if len(dtypes := {gradient.dtype for gradient in present}) > 1:
+        raise ValueError(f"Expected one dtype for a parameter's gradients, found {dtypes}.")
     if all(gradient.is_sparse for gradient in present):
         return _from_sparse(column, by_row)
     model = next(gradient for gradient in present if not gradient.is_sparse)

@@ -32,15 +32,13 @@ class Ledger:
         self.parameters = parameters
 
     def check_fit(self, parameters: list[Tensor]) -> None:
-        """The fused kernels trust sizes and dtypes, and `parameter.data = ...` can change them."""
+        """The fused kernels trust the sizes, and `parameter.data = ...` can change them."""
         fits = len(parameters) == len(self.parameters)
         fits = fits and all(map(operator.is_, parameters, self.parameters))
-        for parameter, column in zip(
-            parameters, zip(*self.gradients.values(), strict=True), strict=False
-        ):
-            kinds = {(each.numel(), each.dtype) for each in column if each is not None}
-            if len(kinds) > 1 or (kinds and kinds.pop()[0] != parameter.numel()):
-                fits = False
+        for held in self.gradients.values():
+            for parameter, gradient in zip(parameters, held, strict=False):
+                if gradient is not None and gradient.numel() != parameter.numel():
+                    fits = False
         if not fits:
             raise RuntimeError(
                 "The optimizer's parameters changed in the middle of a round. Densify, prune or "

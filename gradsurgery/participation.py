@@ -26,14 +26,15 @@ def unit_weights(rule: GramRule, gram: Tensor, groups: Groups) -> Tensor:
     """
     if not rule.keeps("scale_equivariant") and groups.round.loss_scale is not None:
         gram = gram / groups.round.loss_scale.to(gram).square()
+    if gram.is_cpu and _all_take_part(gram.diagonal(0, 1, 2)):
+        return _weigh(rule, gram, groups)
     if groups.count == 2 and rule.keeps("sync_free_pair"):
         # Masking instead of selecting spares a GPU from reporting back to the host. NaN is the
         # mask because torch's boolean ops are slow on a CPU.
         first, second = _one_or_nan(gram.diagonal(0, 1, 2)).split_with_sizes((1, 1), 1)
-        mask = first * second
-        return (_weigh(rule, gram, groups) * mask).nan_to_num_(1.0, math.inf, -math.inf)
+        return (_weigh(rule, gram, groups) * (first * second)).nan_to_num_(1.0, math.inf, -math.inf)
     device = gram.device
-    if groups.unit_names and device.type != "cpu":
+    if groups.unit_names and not gram.is_cpu:
         # The host must look at these few numbers anyway, and is quicker with them.
         gram, groups = gram.cpu(), dataclasses.replace(groups, device=torch.device("cpu"))
     return _weigh_who_takes_part(rule, gram, groups).to(device, non_blocking=True)
@@ -71,7 +72,12 @@ def _one_or_nan(squares: Tensor) -> Tensor:
 
 
 def _all_take_part(squares: Tensor) -> bool:
-    return _one_or_nan(squares).sum().item() > 0
+    if not squares.is_cpu:
+        return _one_or_nan(squares).sum().item() > 0
+    values = squares.numpy()
+    if values.size <= 64:
+        return all(0 < value < math.inf for value in values.ravel().tolist())
+    return bool(values.min() > 0 and values.max() < math.inf)
 
 
 def _weigh(rule: GramRule, gram: Tensor, groups: Groups) -> Tensor:

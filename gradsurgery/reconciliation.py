@@ -83,10 +83,10 @@ class Reconciliation:
         shared = {
             index: column if self.ranks is None else self.ranks.local_parts(column)
             for index, column in enumerate(columns)
-            if len([1 for each in column if each is not None]) > 1 and index not in self.excluded
+            if _is_shared(column) and index not in self.excluded
         }
         by_row = [index for index in self.per_row if index in shared]
-        whole = sorted(shared.keys() - by_row)
+        whole = sorted(shared.keys() - by_row) if by_row else list(shared)
         is_sharded = None if self.ranks is None else self.ranks.is_sharded
         return (
             Buckets(shared, whole, by_row=False, in_place=self.in_place, is_sharded=is_sharded),
@@ -124,3 +124,13 @@ class Reconciliation:
         finite = all((each - each).sum().item() == 0 for each in values)
         if finite if self.ranks is None else self.ranks.on_all_ranks(finite):
             self.rule.state.update(self.round.staged)
+
+
+def _is_shared(column: Gradients) -> bool:
+    reached = False
+    for gradient in column:
+        if gradient is not None:
+            if reached:
+                return True
+            reached = True
+    return False

@@ -21,7 +21,8 @@ QUICK = [
 FULL = [
     *QUICK,
     "reconciling --workloads mlp 20K --groups 2 3 8 32 --rules all --scopes global tensor row",
-    "reconciling --workloads network 1M 10M --groups 2 3 8 32 --rules all",
+    "reconciling --workloads network 1M --groups 2 3 8 32 --rules all",
+    "reconciling --workloads 1M 10M --groups 2 3 8 32",
     "reconciling --workloads 1M --groups 2 3 --rules all --scopes global tensor row --no-peer",
     "cameras speed",
     "scenes",

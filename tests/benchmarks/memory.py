@@ -1,5 +1,6 @@
 """Peak memory of real training steps beyond plain accumulation's, and its growth over a run."""
 
+import ctypes
 import gc
 import re
 from pathlib import Path
@@ -48,6 +49,8 @@ def stepper(parameters, groups, rule=None, scope=None):
 
 
 def main():
+    # Has glibc return every large block at once, so that resident memory is memory in use.
+    ctypes.CDLL(None).mallopt(-3, 2**16)
     print("\n| 1M Gaussians | rule | scope | peak, in gradient copies | plain accumulation |")
     parameters = [torch.ones(shape, device=DEVICE, requires_grad=True) for shape in WORKLOADS["1M"]]
     cases = [

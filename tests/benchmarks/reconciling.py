@@ -116,9 +116,11 @@ def _on_device(run):
     return start.elapsed_time(stop)
 
 
-def fits(workload, groups, device):
+def fits(workload, groups, device, rules):
     free = torch.cuda.mem_get_info()[0] if device == "cuda" else psutil.virtual_memory().available
-    return size_in_bytes(workload) * (3 * groups + 3) < free
+    # Outside its Gram-matrix path, TorchJD makes up to three more copies of the Jacobian.
+    copies = 2 if set(rules) <= set(HEADLINE) else 5
+    return size_in_bytes(workload) * (copies * groups + 4) < free
 
 
 def report(bench, label, options):
@@ -170,7 +172,7 @@ def main(arguments=None):
             label = f"{workload}{' sparse' * options.sparse}, K={groups}, {options.interface}"
             if options.device == "cuda":
                 torch.cuda.empty_cache()
-            if fits(workload, groups, options.device):
+            if fits(workload, groups, options.device, options.rules):
                 report(
                     Bench(workload, groups, options.device, options.sparse, options.seconds),
                     label,

@@ -14,6 +14,7 @@ WORKLOADS = {
     "1M": splats(1_000_000),
     "10M": splats(10_000_000),
 }
+SPLATS = ("20K", "1M", "10M")
 
 
 def size_in_bytes(workload):
@@ -30,5 +31,8 @@ def jacobians(workload, groups, device):
         common = stack[0].flip(0)
         for gradient, pull in zip(stack, pulls, strict=True):
             gradient.add_(common * pull)
+        if workload in SPLATS:  # Each view misses a random quarter of the Gaussians.
+            draws = torch.rand(groups, shape[0], generator=torch.Generator().manual_seed(1))
+            stack[draws.to(device) < 0.25] = 0
         stacks.append(stack)
     return stacks
