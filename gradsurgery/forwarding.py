@@ -118,7 +118,8 @@ class ForwardingOptimizer(Optimizer):
                 f"The rule {settings.rule.name!r} does not scale with its input, so it must know "
                 "the loss scale. Pass scaler= to ReconciledOptimizer, or assign its `.scaler`."
             )
-        return all(getattr(each, "_step_supports_amp_scaling", False) for each in self._inner.all())
+        # Not getattr: a proxy would answer for an optimizer that the scale would never reach.
+        return all(vars(each).get("_step_supports_amp_scaling") for each in self._inner.all())
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear `.grad`, and drop any deferred groups."""

@@ -33,7 +33,7 @@ class OpenRound:
         self.settings, self.collector = settings, collector
         self.defer, self.diagnose = defer, diagnose
         self.parameters = settings.inner.parameters()
-        self.excluded = settings.inner.indices_of(settings.excluded)
+        self.excluded = set(settings.inner.indices_of(settings.excluded))
         self.per_row = settings.row_indices(self.parameters, self.excluded)
         self.ledger = deferred or Ledger(self.parameters)
         if deferred is not None:
@@ -93,7 +93,7 @@ class OpenRound:
     def _reconcile(self) -> Gradients:
         ledger, settings, rule = self.ledger, self.settings, self.settings.rule
         if self.ranks is not None:
-            setup = rule.name, rule.options, settings.scope, self.excluded, self.per_row
+            setup = rule.name, rule.options, settings.scope, sorted(self.excluded), self.per_row
             self.ranks.average(
                 ledger.gradients, ledger.losses, self.earlier, (setup, self.diagnose)
             )

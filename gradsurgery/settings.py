@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ class Settings:
         scale: Tensor = self.scaler.scale(torch.ones((), device=self.inner.parameters()[0].device))
         return scale
 
-    def row_indices(self, parameters: Sequence[Tensor], excluded: Sequence[int]) -> list[int]:
+    def row_indices(self, parameters: Sequence[Tensor], excluded: Collection[int]) -> list[int]:
         if self.scope != "row":
             return []
         if not self.per_row:

@@ -311,6 +311,22 @@ def test_a_grad_scaler_changes_nothing_but_skips_an_overflow(options, clip, fuse
     )
 
 
+def test_a_fused_optimizer_behind_a_proxy_gets_unscaled_gradients():
+    class Proxy(torch.optim.Optimizer):
+        def __init__(self, target):
+            self.target, self.step = target, target.step
+
+        def __getattr__(self, name):
+            return getattr(self.target, name)
+
+    skip_if_unfused({"fused": True}, torch.device("cpu"))
+    x, scaler = zeros(2), make_scaler(torch.device("cpu"))
+    optimizer = ReconciledOptimizer(Proxy(torch.optim.SGD([x], lr=1, fused=True)))
+    optimizer.backward([scaler.scale(x @ A), scaler.scale(x @ B)])
+    scaler.step(optimizer)
+    assert (-x).tolist() == RECONCILED
+
+
 def test_a_rule_that_needs_the_loss_scale_refuses_to_step_without_it():
     x, scaler = zeros(2), make_scaler(torch.device("cpu"))
     optimizer = wrapped(x, rule="nash_mtl")
