@@ -76,8 +76,9 @@ def _print_summary(scores: dict[str, dict[str, Any]]) -> None:
     print_table(rows)
     stock, tuned, ours = (metrics["regime_mean"]["psnr"] for metrics in scores.values())
     print(
-        f"\nOn the mean, with one seed: {tuned - stock:+.2f} dB from step size and antialiasing, "
-        f"then {ours - tuned:+.2f} dB from pairing near and far views."
+        f"\nOn the mean, with one seed: {tuned - stock:+.2f} dB from step size, antialiasing "
+        f"and a sharper start, then {ours - tuned:+.2f} dB from pairing near and far views and "
+        "balancing their gradients."
     )
 
 

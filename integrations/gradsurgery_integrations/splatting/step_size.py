@@ -7,6 +7,12 @@ from collections.abc import Iterable, Mapping
 
 from torch.optim import Optimizer
 
+_STOCK_STEPS = 30_000
+_STEPS_PER_VIEW = 200  # beyond that, larger steps only fit the training views more closely
+_MAX_BOOST = 4.0  # scales diverge at about twice the rate that this gives them
+# Shapes lag furthest behind in a short run. Names are gsplat's, then Inria's.
+_BOOST_POWERS = {"scales": 1.5, "quats": 1.5, "sh0": 1, "scaling": 1.5, "rotation": 1.5, "f_dc": 1}
+
 
 def scale_to_batch(
     optimizers: Optimizer | Mapping[str, Optimizer] | Iterable[Optimizer],
@@ -39,6 +45,23 @@ def scale_to_batch(
             group["eps"] = group["eps"] / math.sqrt(views)
         if betas:
             group["betas"] = tuple(beta**views for beta in group["betas"])
+
+
+def short_run_boost(name: str, step: int, *, steps: int, views: int) -> float:
+    """A factor for the learning rate of the tensor `name`, in a run of `steps` optimizer steps.
+
+    The rates of 3DGS suit a full run: 30,000 steps, or 200 for each of the scene's training
+    `views` if that is fewer. A shorter run gets a power of √(full / steps), a longer one 1.
+    Use it with `late_decay`, and not with the `lr` part of `scale_to_batch`: counting steps
+    already allows for the batch.
+    """
+    if not (steps >= 1 and views >= 1):
+        raise ValueError(f"steps and views must be at least 1, got {steps} and {views}")
+    full_run = min(_STOCK_STEPS, _STEPS_PER_VIEW * views)
+    boost = min(max(math.sqrt(full_run / steps), 1.0), _MAX_BOOST)
+    if name in ("means", "xyz"):  # their stock decay would freeze them before they arrive
+        return math.pow(boost, 0.5 + 1.5 * min(step / steps, 1.0))
+    return math.pow(boost, _BOOST_POWERS.get(name, 0.5))
 
 
 def late_decay(progress: float, final: float = 0.1, start: float = 0.6) -> float:

@@ -26,12 +26,18 @@ class Recipe:
     """Options of the rule, each as NAME=VALUE."""
     lr_scale: float = 1.0
     """Factor on every learning rate of the backbone."""
+    boost: bool = False
+    """Raise the learning rates of a short run, by more the shorter it is."""
     late_decay: float = 1.0
     """Factor that all learning rates decay to over the end of the run. 1 is no decay."""
     batch_betas: bool = False
     """Raise Adam's betas to the power of the views per step."""
     antialiased: bool = False
-    """Compensate opacity for the screen-space blur, as Mip-Splatting does."""
+    """Filter as Mip-Splatting does on screen: a narrower blur, with opacity compensated for it."""
+    sharp_start: bool = False
+    """Start Gaussians smaller and more opaque than 3DGS does. Not used by Scaffold-GS."""
+    prune_large: bool = True
+    """Prune Gaussians above a tenth of the scene extent, as 3DGS does. That can take the sky."""
     sh_degree: int = 3
     """Highest degree of spherical harmonics, 0 to 3."""
 
@@ -52,11 +58,13 @@ RECIPES = {
     "default": replace(
         _CROSSGRAD,
         grouping="auto",
-        rule="sum",
-        lr_scale=4.0,
+        rule="gradnorm",
+        boost=True,
         late_decay=0.1,
         batch_betas=True,
         antialiased=True,
+        sharp_start=True,
+        prune_large=False,
     ),
     "vanilla": Recipe(),
     "two_view": Recipe(views_per_step=2),

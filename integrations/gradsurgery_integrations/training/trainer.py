@@ -12,7 +12,7 @@ from torch import Tensor
 from gradsurgery import ReconciledOptimizer, make_rule
 from gradsurgery_integrations.cameras import AltitudeBalancedSampler
 from gradsurgery_integrations.losses import photometric_loss
-from gradsurgery_integrations.splatting import late_decay, scale_to_batch
+from gradsurgery_integrations.splatting import late_decay, scale_to_batch, short_run_boost
 from gradsurgery_integrations.training.backbones import build_backbone
 from gradsurgery_integrations.training.backbones.protocol import Rendering, Setup
 from gradsurgery_integrations.training.capture import Capture
@@ -102,9 +102,11 @@ class Trainer:
     def _set_learning_rates(self) -> None:
         recipe, progress = self.settings.recipe, self.steps / self.schedule.steps
         factor = recipe.lr_scale * late_decay(progress, recipe.late_decay)
+        size = {"steps": self.schedule.steps, "views": len(self.capture.train)}
         for name, rate in self.backbone.learning_rates(progress).items():
+            boost = short_run_boost(name, self.steps, **size) if recipe.boost else 1
             for group in self.backbone.optimizers[name].param_groups:
-                group["lr"] = rate * factor
+                group["lr"] = rate * factor * boost
 
     def _clock(self) -> float:
         if self.capture.device.type == "cuda":

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from gradsurgery import ReconciledOptimizer
-from gradsurgery_integrations.splatting import late_decay, scale_to_batch
+from gradsurgery_integrations.splatting import late_decay, scale_to_batch, short_run_boost
 
 
 def adam():
@@ -41,3 +41,28 @@ def test_late_decay_holds_then_falls_to_its_final_value():
     assert factors == pytest.approx([1, 1, 0.1, 0.01, 0.01])
     with pytest.raises(ValueError, match="final"):
         late_decay(0.5, final=0)
+
+
+@pytest.mark.parametrize(("steps", "views"), [(30_000, 5000), (60_000, 200), (4000, 20)])
+def test_a_full_run_is_not_boosted(steps, views):
+    for name in ("means", "scales", "sh0", "color_mlp"):
+        for step in (0, steps):
+            assert short_run_boost(name, step, steps=steps, views=views) == 1
+
+
+@pytest.mark.parametrize(("steps", "views"), [(1875, 1000), (250, 20), (1, 1000)])
+def test_a_sixteenth_of_a_run_gets_the_largest_boost(steps, views):
+    def factors(names, step=0):
+        return [short_run_boost(name, step, steps=steps, views=views) for name in names.split()]
+
+    assert factors("means scales quats opacities sh0 shN") == [2, 8, 8, 2, 4, 2]
+    assert factors("xyz scaling rotation opacity f_dc f_rest") == [2, 8, 8, 2, 4, 2]
+    assert (
+        factors("means xyz scales", steps) == factors("means xyz scales", 9 * steps) == [16, 16, 8]
+    )
+
+
+def test_the_boost_is_the_root_of_the_shortfall():
+    assert short_run_boost("sh0", 0, steps=7500, views=300) == 2
+    with pytest.raises(ValueError, match="at least 1"):
+        short_run_boost("sh0", 0, steps=0, views=300)

@@ -134,6 +134,35 @@ def test_the_photo_cache_keeps_to_its_bound(capture):
     assert sum(photos[index] is photos[index] for index in capture.train) == 2
 
 
+@pytest.mark.parametrize("name", ["vanilla", "two_view", "crossgrad"])
+def test_stock_recipes_keep_the_settings_of_3dgs(capture, name):
+    trainer = short_run(capture, name).trainer
+    assert torch.allclose(trainer.backbone.params["opacities"].sigmoid(), torch.tensor(0.1))
+    trainer.train_until(1)
+    groups = {key: adam.param_groups[0] for key, adam in trainer.backbone.optimizers.items()}
+    rates = [groups[key]["lr"] for key in ("means", "scales", "quats", "opacities", "sh0", "shN")]
+    assert rates == pytest.approx([1.6e-4, 5e-3, 1e-3, 5e-2, 2.5e-3, 1.25e-4])
+    assert {(*group["betas"], group["eps"]) for group in groups.values()} == {(0.9, 0.999, 1e-15)}
+
+
+def test_the_default_starts_sharper_and_steps_further(capture):
+    ours, stock = (short_run(capture, name).trainer for name in ("default", "vanilla"))
+    sizes = [trainer.backbone.params["scales"].exp() for trainer in (ours, stock)]
+    assert torch.allclose(sizes[0], 0.4 * sizes[1])
+    assert torch.allclose(ours.backbone.params["opacities"].sigmoid(), torch.tensor(0.3))
+    ours.train_until(1)
+    assert ours.backbone.optimizers["scales"].param_groups[0]["lr"] == pytest.approx(8 * 5e-3)
+
+
+@pytest.mark.parametrize(("name", "kept"), [("default", True), ("vanilla", False)])
+def test_only_the_default_keeps_a_sky_after_the_first_reset(capture, name, kept):
+    trainer = short_run(capture, name, renders=30_000).trainer
+    trainer.backbone.params["scales"].data[0] = 0.0  # as large as the scene
+    trainer.steps = trainer.schedule.reset_every + trainer.schedule.refine_every
+    trainer.train_until(1)
+    assert (trainer.backbone.params["scales"].exp().max() > 0.1) == kept
+
+
 def test_schedules_are_stock_at_the_stock_number_of_steps():
     for schedule in (Schedule(30_000, 1), Schedule(60_000, 2)):
         refinement = schedule.refine_start, schedule.refine_every, schedule.refine_stop

@@ -60,6 +60,7 @@ def rasterize(
         near_plane=camera.near_plane,
         packed=False,
         rasterize_mode="antialiased" if antialiased else "classic",
+        eps2d=0.1 if antialiased else 0.3,  # the blur's variance in Mip-Splatting, and in 3DGS
         **options,
     )
     # squeeze, unlike indexing, has a backward pass that copies nothing

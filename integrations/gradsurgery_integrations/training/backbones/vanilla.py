@@ -23,11 +23,12 @@ class Vanilla:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         points, schedule = setup.points, setup.schedule
+        size, opacity = (0.4, 0.3) if setup.recipe.sharp_start else (1.0, 0.1)
         initial = {
             "means": points.clone(),
-            "scales": parts.neighbour_distances(points).log()[:, None].repeat(1, 3),
+            "scales": (size * parts.neighbour_distances(points)).log()[:, None].repeat(1, 3),
             "quats": points.new_tensor([1, 0, 0, 0]).repeat(len(points), 1),
-            "opacities": points.new_full((len(points),), 0.1).logit(),
+            "opacities": points.new_full((len(points),), opacity).logit(),
             "sh0": parts.color_to_sh0(setup.colors),
             # Widened as each degree comes into use, so that nothing is spent on it before.
             "shN": points.new_zeros(len(points), 0, 3),
@@ -40,6 +41,7 @@ class Vanilla:
                 refine_stop_iter=schedule.refine_stop,
                 refine_every=schedule.refine_every,
                 reset_every=schedule.reset_every,
+                prune_scale3d=0.1 if setup.recipe.prune_large else math.inf,
                 max_gaussians=setup.max_gaussians,
             )
         )

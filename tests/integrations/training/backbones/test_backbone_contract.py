@@ -61,7 +61,7 @@ def test_every_rule_trains_anchors_and_networks_together(capture, rule):
 @pytest.mark.parametrize("scope", ["global", "tensor", "row"])
 def test_every_scope_trains(scene, backbone, scope, device):
     recipe = replace(RECIPES["default"], rule="symmetric", scope=scope)
-    assert gain(backbone_run(load(scene, device), backbone, recipe)) > 2
+    assert gain(backbone_run(load(scene, device), backbone, recipe, renders=80)) > 2
 
 
 @pytest.mark.parametrize("stop", [2, 14, 30])
