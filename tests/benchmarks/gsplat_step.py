@@ -54,13 +54,10 @@ def main():
     print("| rule | scope | step, ms | longer than with sum | reconciling alone, queued |")
     bench, plain = Bench("1M", 2, "cuda", False, 0.1), statistics.median(times[RULES[0]][1:])
     for (rule, scope), samples in times.items():
-        step, alone = (
-            statistics.median(samples[1:]),
-            bench.milliseconds(bench.grouped(rule, scope, False), True),
-        )
-        print(
-            f"| {rule} | {scope or 'default'} | {step:.2f} | {step / plain - 1:.1%} | {alone / step:.1%} |"
-        )
+        step = statistics.median(samples[1:])
+        alone = bench.milliseconds(bench.grouped(rule, scope, False), queued=True)
+        shares = f"{step / plain - 1:.1%} | {alone / step:.1%}"
+        print(f"| {rule} | {scope or 'default'} | {step:.2f} | {shares} |")
 
 
 if __name__ == "__main__":
