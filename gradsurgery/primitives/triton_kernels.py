@@ -176,8 +176,10 @@ def row_grams(
         tl.store(gram + (i * K + j) * rows + row, inner, mask=row < rows)
         tl.store(gram + (j * K + i) * rows + row, inner, mask=row < rows)
         # Of the pairs that compute a squared norm, only one writes it.
-        tl.store(gram + (i * K + i) * rows + row, tl.sum(aa, 1), mask=(row < rows) & (j == i + 1))
-        tl.store(gram + (j * K + j) * rows + row, tl.sum(bb, 1), mask=(row < rows) & (i == K - 2))
+        if j == i + 1:
+            tl.store(gram + (i * K + i) * rows + row, tl.sum(aa, 1), mask=row < rows)
+        if i == K - 2:
+            tl.store(gram + (j * K + j) * rows + row, tl.sum(bb, 1), mask=row < rows)
 
 
 @triton.jit(do_not_specialize=["row_count", "start", "rows", "row_stride", "group_stride"])
