@@ -14,7 +14,9 @@ COMMANDS = {
     "cameras": ("CamerasCommand", "Find the near and far regimes of a capture."),
     "compare": ("CompareCommand", "Train recipes over seeds and test the differences."),
 }
-_SPLAT_EXTRA = ("gsplat", "matplotlib", "numba", "PIL", "pycolmap", "rich", "scipy", "tyro")
+_SPLAT_EXTRA = (
+    "gsplat", "matplotlib", "numba", "PIL", "pycolmap", "rich", "scipy", "trimesh", "tyro",
+)  # fmt: skip
 
 
 def main(argv: Sequence[str] | None = None) -> int:

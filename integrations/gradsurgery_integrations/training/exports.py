@@ -16,6 +16,7 @@ from gradsurgery_integrations.training.storage import atomic
 from gradsurgery_integrations.training.trainer import Trainer
 
 _HIGHER_HARMONICS = 15  # many viewers read degree 3 only
+_ANTIALIASED_MARK = b"comment SplatRenderMode: mip\n"  # Brush's convention
 
 
 def write_ply(trainer: Trainer, path: Path) -> None:
@@ -31,8 +32,11 @@ def write_ply(trainer: Trainer, path: Path) -> None:
     # gsplat drops non-finite Gaussians itself, but for one bad opacity it drops them all.
     kept = splats["opacities"].isfinite()
     splats = {name: value[kept] for name, value in splats.items()}
+    content = export_splats(**splats, format="ply")
+    if trainer.settings.recipe.antialiased:
+        content = content.replace(b"element vertex", _ANTIALIASED_MARK + b"element vertex", 1)
     with atomic(path) as file:
-        file.write(export_splats(**splats, format="ply"))
+        file.write(content)
 
 
 def write_renders(trainer: Trainer, metrics: Metrics, folder: Path) -> None:

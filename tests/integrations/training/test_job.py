@@ -162,6 +162,14 @@ def test_the_ply_renders_the_same_from_the_scenes_own_cameras(tmp_path):
     assert (image[0].clamp(0, 1) - render_and_photo(run.trainer, 0)[0]).abs().mean() < 2e-3
 
 
+@pytest.mark.parametrize(("recipe", "marked"), [("default", True), ("vanilla", False)])
+def test_the_ply_says_whether_it_is_antialiased(capture, tmp_path, recipe, marked):
+    path = tmp_path / "splats.ply"
+    write_ply(short_run(capture, recipe).trainer, path)
+    assert (b"\ncomment SplatRenderMode: mip\nelement vertex" in path.read_bytes()) == marked
+    assert len(read_ply(path)) == 300
+
+
 def test_one_broken_gaussian_is_left_out_but_divergence_is_an_error(capture, tmp_path):
     run = short_run(capture, renders=2, diagnose=True)
     opacities = run.trainer.backbone.params["opacities"].data
