@@ -26,24 +26,26 @@ def unit_weights(rule: GramRule, gram: Tensor, groups: Groups) -> Tensor:
     """
     if not rule.keeps("scale_equivariant") and groups.round.loss_scale is not None:
         gram = gram / groups.round.loss_scale.to(gram).square()
-    if gram.is_cpu and _all_take_part(gram.diagonal(0, 1, 2)):
-        return _weigh(rule, gram, groups)
-    if groups.count == 2 and rule.keeps("sync_free_pair"):
-        # Masking instead of selecting spares a GPU from reporting back to the host. NaN is the
-        # mask because torch's boolean ops are slow on a CPU.
-        first, second = _one_or_nan(gram.diagonal(0, 1, 2)).split_with_sizes((1, 1), 1)
-        return (_weigh(rule, gram, groups) * (first * second)).nan_to_num_(1.0, math.inf, -math.inf)
+    maskable = groups.count == 2 and rule.keeps("sync_free_pair")
     device = gram.device
-    if groups.unit_names and not gram.is_cpu:
+    if groups.unit_names and not (maskable or gram.is_cpu):
         # The host must look at these few numbers anyway, and is quicker with them.
         gram, groups = gram.cpu(), dataclasses.replace(groups, device=torch.device("cpu"))
-    return _weigh_who_takes_part(rule, gram, groups).to(device, non_blocking=True)
-
-
-def _weigh_who_takes_part(rule: GramRule, gram: Tensor, groups: Groups) -> Tensor:
     squares = gram.diagonal(0, 1, 2)
-    if _all_take_part(squares):
-        return _weigh(rule, gram, groups)
+    if (gram.is_cpu or not maskable) and _all_take_part(squares):
+        weights = _weigh(rule, gram, groups)
+    elif maskable:
+        # Masking instead of selecting spares a GPU from reporting back to the host. NaN is the
+        # mask because torch's boolean ops are slow on a CPU.
+        first, second = _one_or_nan(squares).split_with_sizes((1, 1), 1)
+        weights = _weigh(rule, gram, groups) * (first * second)
+        weights.nan_to_num_(1.0, math.inf, -math.inf)
+    else:
+        weights = _weigh_who_takes_part(rule, gram, squares, groups)
+    return weights if gram.device == device else weights.to(device, non_blocking=True)
+
+
+def _weigh_who_takes_part(rule: GramRule, gram: Tensor, squares: Tensor, groups: Groups) -> Tensor:
     weights = gram.new_ones(gram.shape[:2])
     for units, members, subset in _by_count(squares, groups):
         selected = gram[units[:, :, None], members[:, :, None], members[:, None, :]]
