@@ -89,7 +89,8 @@ class Collector:
         if was_trusted:
             raise RuntimeError(
                 "A tensor that an earlier turn left in .grad was overwritten by a later turn, so "
-                "that group's gradient is lost. Repeat the round: such tensors are now copied."
+                "that group's gradient is lost. Call zero_grad() and repeat the round: such "
+                "tensors are now copied."
             )
 
     def release(self) -> None:
