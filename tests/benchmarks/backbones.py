@@ -9,20 +9,17 @@ from pathlib import Path
 import tyro
 
 from gradsurgery_integrations.training.backbones import BACKBONES
-from gradsurgery_integrations.training.backbones.parts import replace_parameters
-from gradsurgery_integrations.training.backbones.vanilla import Vanilla
+from gradsurgery_integrations.training.backbones.fitting import plain_model
 from gradsurgery_integrations.training.capture import Capture
-from gradsurgery_integrations.training.evaluation import evaluate
+from gradsurgery_integrations.training.evaluation import score_model
 from gradsurgery_integrations.training.recipes import named_recipe
 from gradsurgery_integrations.training.run import Run
 from gradsurgery_integrations.training.settings import Budget, DataOptions, Settings
 
 
 def exported_psnr(trainer):
-    splats = trainer.backbone.export()
-    trainer.backbone = plain = Vanilla(trainer.backbone.setup)
-    replace_parameters(plain.params, plain.optimizers, splats)
-    return evaluate(trainer)["psnr"]
+    plain = plain_model(trainer.backbone.export(), trainer.backbone.setup)
+    return score_model(trainer.capture, plain)["psnr"]
 
 
 def main(

@@ -38,7 +38,7 @@ class DemoCommand:
         parse_variant("default", budget).check()
         from gradsurgery_integrations.city import write_city
         from gradsurgery_integrations.training.capture import Capture, choose_device
-        from gradsurgery_integrations.training.exports import write_ply
+        from gradsurgery_integrations.training.exports import write_plys
         from gradsurgery_integrations.training.run import Run
 
         choose_device(self.device)
@@ -50,8 +50,8 @@ class DemoCommand:
             run = runs[title] = Run(capture, parse_variant(variant, budget))
             with progress_bar(title, self.renders, "renders") as on_step:
                 metrics = scores[title] = run.finish(on_step)
+            metrics["plys"] = write_plys(run.trainer, out / folder)
             write_json(out / folder / "metrics.json", metrics)
-            write_ply(run.trainer, out / folder / "splats.ply")
             regimes = (f"{name} {group['psnr']:.2f}" for name, group in metrics["groups"].items())
             print(f"{title}: {', '.join(regimes)} dB", flush=True)
         _print_summary(scores)
@@ -76,9 +76,9 @@ def _print_summary(scores: dict[str, dict[str, Any]]) -> None:
     print_table(rows)
     stock, tuned, ours = (metrics["regime_mean"]["psnr"] for metrics in scores.values())
     print(
-        f"\nOn the mean, with one seed: {tuned - stock:+.2f} dB from step size, antialiasing "
-        f"and a sharper start, then {ours - tuned:+.2f} dB from pairing near and far views and "
-        "balancing their gradients."
+        f"\nOn the mean, with one seed: {tuned - stock:+.2f} dB from step size, antialiasing, "
+        f"a better start and splitting, then {ours - tuned:+.2f} dB from pairing near and far "
+        "views and balancing their gradients."
     )
 
 

@@ -75,6 +75,8 @@ class TrainCommand:
             )
         print_table(score_table(metrics))
         print(f"{metrics['gaussians']:,} Gaussians, {metrics['seconds']:.1f} s of training.")
-        print(f"Splats: {self.out / job.PLY}\nReport: {self.out / job.REPORT}")
+        for name, scores in metrics["plys"].items():
+            print(f"Splats: {self.out / name} ({scores['psnr']:.2f} dB over all scored views)")
+        print(f"Report: {self.out / job.REPORT}")
         if any(origin := metrics["ply_origin"]):
             print(f"The scene is georeferenced: add {origin} to the splats for its coordinates.")

@@ -8,10 +8,19 @@ from collections.abc import Iterable, Mapping
 from torch.optim import Optimizer
 
 _STOCK_STEPS = 30_000
-_STEPS_PER_VIEW = 200  # beyond that, larger steps only fit the training views more closely
+_STEPS_PER_VIEW_PAIR = 10  # with few views, larger steps only fit those views more closely
 _MAX_BOOST = 4.0  # scales diverge at about twice the rate that this gives them
 # Shapes lag furthest behind in a short run. Names are gsplat's, then Inria's.
-_BOOST_POWERS = {"scales": 1.5, "quats": 1.5, "sh0": 1, "scaling": 1.5, "rotation": 1.5, "f_dc": 1}
+_BOOST_POWERS = {
+    "scales": 1.5,
+    "quats": 1.5,
+    "shN": 1.25,
+    "sh0": 1.0,
+    "scaling": 1.5,
+    "rotation": 1.5,
+    "f_rest": 1.25,
+    "f_dc": 1.0,
+}
 
 
 def scale_to_batch(
@@ -50,14 +59,14 @@ def scale_to_batch(
 def short_run_boost(name: str, step: int, *, steps: int, views: int) -> float:
     """A factor for the learning rate of the tensor `name`, in a run of `steps` optimizer steps.
 
-    The rates of 3DGS suit a full run: 30,000 steps, or 200 for each of the scene's training
-    `views` if that is fewer. A shorter run gets a power of √(full / steps), a longer one 1.
+    The rates of 3DGS suit a full run: 30,000 steps, or 10·views² for a scene with under 55
+    training `views`. A shorter run gets a power of √(full / steps), a longer one 1.
     Use it with `late_decay`, and not with the `lr` part of `scale_to_batch`: counting steps
     already allows for the batch.
     """
     if not (steps >= 1 and views >= 1):
         raise ValueError(f"steps and views must be at least 1, got {steps} and {views}")
-    full_run = min(_STOCK_STEPS, _STEPS_PER_VIEW * views)
+    full_run = min(_STOCK_STEPS, _STEPS_PER_VIEW_PAIR * views**2)
     boost = min(max(math.sqrt(full_run / steps), 1.0), _MAX_BOOST)
     if name in ("means", "xyz"):  # their stock decay would freeze them before they arrive
         return math.pow(boost, 0.5 + 1.5 * min(step / steps, 1.0))

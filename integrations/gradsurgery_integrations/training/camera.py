@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -71,3 +71,11 @@ class Camera:
             view.height,
             near,
         )
+
+    def zoomed(self, factor: float, x: float, y: float) -> Camera:
+        """As many pixels on a part of the view, from its top left (0, 0) to bottom right (1, 1)."""
+        intrinsics = self.intrinsics.clone()
+        intrinsics[0, :2] *= factor
+        intrinsics[0, 0, 2] -= x * (factor - 1) * self.width
+        intrinsics[0, 1, 2] -= y * (factor - 1) * self.height
+        return replace(self, intrinsics=intrinsics)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from gradsurgery_integrations.losses import psnr, ssim
+from gradsurgery_integrations.training.backbones.protocol import Backbone
+from gradsurgery_integrations.training.capture import Capture
 from gradsurgery_integrations.training.photos import over
 from gradsurgery_integrations.training.trainer import Trainer
 
@@ -16,18 +18,32 @@ Metrics = dict[str, Any]
 _PERFECT_PSNR = 100.0  # JSON has no infinity
 
 
-@torch.no_grad()
 def render_and_photo(trainer: Trainer, index: int) -> tuple[Tensor, Tensor]:
-    capture = trainer.capture
-    render = trainer.backbone.render(capture.cameras[index]).over(capture.background)
+    return _render_and_photo(trainer.capture, trainer.backbone, index)
+
+
+@torch.no_grad()
+def _render_and_photo(capture: Capture, model: Backbone, index: int) -> tuple[Tensor, Tensor]:
+    render = model.render(capture.cameras[index]).over(capture.background)
     return render.nan_to_num().clamp(0, 1), over(capture.photos[index], capture.background)
 
 
 def evaluate(trainer: Trainer) -> Metrics:
     """The contents of metrics.json, but for the settings, history and diagnostics."""
     _refuse_diverged(trainer)
-    capture = trainer.capture
-    scores = {index: score for index in capture.scored if (score := _score(trainer, index))}
+    return {
+        **score_model(trainer.capture, trainer.backbone),
+        "renders": trainer.renders,
+        "steps": trainer.steps,
+        "gaussians": trainer.backbone.gaussians,
+        "seconds": trainer.seconds,
+    }
+
+
+def score_model(capture: Capture, model: Backbone, views: list[int] | None = None) -> Metrics:
+    """PSNR and SSIM overall, by regime and by view. `views` defaults to the held-out ones."""
+    indices = capture.scored if views is None else views
+    scores = {index: score for index in indices if (score := _score(capture, model, index))}
     if not scores:
         raise ValueError(f"the masks in {capture.path} hide every pixel of the views to score")
     regimes = capture.by_regime(list(scores))
@@ -39,10 +55,6 @@ def evaluate(trainer: Trainer) -> Metrics:
         **_means(list(scores.values())),
         "groups": groups,
         "regime_mean": _means(list(groups.values())),
-        "renders": trainer.renders,
-        "steps": trainer.steps,
-        "gaussians": trainer.backbone.gaussians,
-        "seconds": trainer.seconds,
         "views": [
             {"index": index, "name": capture.scene.views[index].name, "group": name} | scores[index]
             for name, views in regimes.items()
@@ -64,11 +76,11 @@ def _refuse_diverged(trainer: Trainer) -> None:
             raise ValueError(f"training diverged within {trainer.renders} renders: lower lr_scale")
 
 
-def _score(trainer: Trainer, index: int) -> dict[str, float] | None:
-    mask = trainer.capture.photos[index].mask
+def _score(capture: Capture, model: Backbone, index: int) -> dict[str, float] | None:
+    mask = capture.photos[index].mask
     if mask is not None and not mask.any():
         return None
-    render, photo = render_and_photo(trainer, index)
+    render, photo = _render_and_photo(capture, model, index)
     decibels = float(psnr(render, photo, mask))
     return {"psnr": min(decibels, _PERFECT_PSNR), "ssim": float(ssim(render, photo, mask))}
 

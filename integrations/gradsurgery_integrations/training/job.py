@@ -14,11 +14,16 @@ from typing import Literal
 from gradsurgery_integrations.report.run_page import write_run_report
 from gradsurgery_integrations.training.checkpoint import load_checkpoint, save_checkpoint
 from gradsurgery_integrations.training.evaluation import Metrics
-from gradsurgery_integrations.training.exports import write_ply, write_renders
+from gradsurgery_integrations.training.exports import (
+    ANTIALIASED_PLY,
+    PLY,
+    write_plys,
+    write_renders,
+)
 from gradsurgery_integrations.training.run import Run
 from gradsurgery_integrations.training.storage import require_folder, write_json
 
-CHECKPOINT, PLY, METRICS, REPORT = "checkpoint.pt", "splats.ply", "metrics.json", "report.html"
+CHECKPOINT, METRICS, REPORT = "checkpoint.pt", "metrics.json", "report.html"
 RENDERS, TENSORBOARD = "test_renders", "tensorboard"
 CHECKPOINT_SECONDS = 60.0
 
@@ -28,7 +33,7 @@ Existing = Literal["refuse", "resume", "overwrite"]
 def check_folder(out: Path, existing: Existing) -> list[Path]:
     """Return the earlier results in `out`, or refuse if going on would lose them unasked."""
     require_folder(out)
-    names = (CHECKPOINT, PLY, METRICS, REPORT, RENDERS, TENSORBOARD)
+    names = (CHECKPOINT, PLY, ANTIALIASED_PLY, METRICS, REPORT, RENDERS, TENSORBOARD)
     found = [out / name for name in names if (out / name).exists()]
     if found and existing == "refuse":
         raise FileExistsError(
@@ -59,7 +64,7 @@ def train_to_folder(
     with _logger(out / TENSORBOARD if tensorboard else None, run.trainer.renders) as log:
         _train_with_checkpoints(run, out / CHECKPOINT, on_step, log)
     metrics = run.metrics()
-    write_ply(run.trainer, out / PLY)
+    metrics["plys"] = write_plys(run.trainer, out)
     # A PLY holds float32, too coarse for map coordinates: georeferenced scenes load shifted.
     metrics["ply_origin"] = run.trainer.capture.scene.origin.tolist()
     write_renders(run.trainer, metrics, out / RENDERS)

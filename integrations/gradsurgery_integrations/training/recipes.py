@@ -30,12 +30,18 @@ class Recipe:
     """Raise the learning rates of a short run, by more the shorter it is."""
     late_decay: float = 1.0
     """Factor that all learning rates decay to over the end of the run. 1 is no decay."""
-    batch_betas: bool = False
-    """Raise Adam's betas to the power of the views per step."""
     antialiased: bool = False
     """Filter as Mip-Splatting does on screen: a narrower blur, with opacity compensated for it."""
     sharp_start: bool = False
     """Start Gaussians smaller and more opaque than 3DGS does. Not used by Scaffold-GS."""
+    backdrop: bool = False
+    """Start with distant Gaussians where photos have no points: a sky. Not used by Scaffold-GS."""
+    fill_gaps: bool = False
+    """Start with Gaussians on plain surfaces that have no points. Not used by Scaffold-GS."""
+    long_axis_split: bool = False
+    """Densify by halving Gaussians across their longest axis. Not used by Scaffold-GS."""
+    few_view_dropout: bool = False
+    """With under 30 training views, hide a random few of the Gaussians from each render."""
     prune_large: bool = True
     """Prune Gaussians above a tenth of the scene extent, as 3DGS does. That can take the sky."""
     sh_degree: int = 3
@@ -61,9 +67,12 @@ RECIPES = {
         rule="gradnorm",
         boost=True,
         late_decay=0.1,
-        batch_betas=True,
         antialiased=True,
         sharp_start=True,
+        backdrop=True,
+        fill_gaps=True,
+        long_axis_split=True,
+        few_view_dropout=True,
         prune_large=False,
     ),
     "vanilla": Recipe(),

@@ -12,11 +12,11 @@ from torch import Tensor
 from gradsurgery import ReconciledOptimizer, make_rule
 from gradsurgery_integrations.cameras import AltitudeBalancedSampler
 from gradsurgery_integrations.losses import photometric_loss
-from gradsurgery_integrations.splatting import late_decay, scale_to_batch, short_run_boost
+from gradsurgery_integrations.splatting import late_decay, short_run_boost
 from gradsurgery_integrations.training.backbones import build_backbone
 from gradsurgery_integrations.training.backbones.protocol import Rendering, Setup
 from gradsurgery_integrations.training.capture import Capture
-from gradsurgery_integrations.training.initial_points import initial_points
+from gradsurgery_integrations.training.initial_points import extra_seeds, initial_points
 from gradsurgery_integrations.training.photos import over
 from gradsurgery_integrations.training.randomness import Randomness
 from gradsurgery_integrations.training.schedule import Schedule
@@ -43,19 +43,18 @@ class Trainer:
         self.randomness = Randomness(settings.seed, capture.device)
         with self.randomness.active():
             self.backbone = build_backbone(settings.budget.backbone, self._setup())
-        if recipe.batch_betas:
-            scale_to_batch(self.backbone.optimizers, recipe.views_per_step, lr=False)
         rule = make_rule(recipe.rule, **recipe.rule_arguments())
         self.optimizer = ReconciledOptimizer(
             self.backbone.optimizers, rule, recipe.scope, per_row=self.backbone.per_row
         )
 
     def _setup(self) -> Setup:
-        capture = self.capture
+        capture, recipe = self.capture, self.settings.recipe
         cap = self.settings.budget.cap(capture.device.type)
         cameras = [capture.cameras[index] for index in capture.train]
-        points, colors = initial_points(capture, cap)
-        return Setup(points, colors, cameras, self.settings.recipe, self.schedule, cap)
+        extras = extra_seeds(capture, recipe, cap)
+        points, colors = initial_points(capture, cap - sum(len(seeds.points) for seeds in extras))
+        return Setup(points, colors, cameras, recipe, self.schedule, cap, extras)
 
     @property
     def finished(self) -> bool:
@@ -76,10 +75,11 @@ class Trainer:
 
     def _step(self) -> None:
         self._set_learning_rates()
+        dropout = self.settings.recipe.few_view_dropout
         left = self.settings.budget.renders - self.renders
         views = dict(list(next(self.sampler).items())[:left])
         for _, view in self.optimizer.grouped(views):
-            rendering, loss = self.view_loss(self.capture.train[view])
+            rendering, loss = self.view_loss(self.capture.train[view], dropout=dropout)
             self.backbone.watch(rendering, self.steps)
             loss.backward()
             self.optimizer.record_loss(loss.detach())
@@ -90,9 +90,9 @@ class Trainer:
         self.steps += 1
         self.renders += len(views)
 
-    def view_loss(self, index: int) -> tuple[Rendering, Tensor]:
+    def view_loss(self, index: int, *, dropout: bool = False) -> tuple[Rendering, Tensor]:
         photo = self.capture.photos[index]
-        rendering = self.backbone.render(self.capture.cameras[index])
+        rendering = self.backbone.render(self.capture.cameras[index], dropout=dropout)
         background: Tensor | float = self.capture.background
         if photo.alpha is not None:  # against a fixed colour, splats of that colour would pass
             background = torch.rand(3, device=self.capture.device)

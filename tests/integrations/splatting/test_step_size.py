@@ -55,8 +55,8 @@ def test_a_sixteenth_of_a_run_gets_the_largest_boost(steps, views):
     def factors(names, step=0):
         return [short_run_boost(name, step, steps=steps, views=views) for name in names.split()]
 
-    assert factors("means scales quats opacities sh0 shN") == [2, 8, 8, 2, 4, 2]
-    assert factors("xyz scaling rotation opacity f_dc f_rest") == [2, 8, 8, 2, 4, 2]
+    assert factors("means scales quats opacities sh0 shN") == [2, 8, 8, 2, 4, 4**1.25]
+    assert factors("xyz scaling rotation opacity f_dc f_rest") == [2, 8, 8, 2, 4, 4**1.25]
     assert (
         factors("means xyz scales", steps) == factors("means xyz scales", 9 * steps) == [16, 16, 8]
     )
@@ -64,5 +64,6 @@ def test_a_sixteenth_of_a_run_gets_the_largest_boost(steps, views):
 
 def test_the_boost_is_the_root_of_the_shortfall():
     assert short_run_boost("sh0", 0, steps=7500, views=300) == 2
+    assert short_run_boost("sh0", 0, steps=1000, views=30) == 3
     with pytest.raises(ValueError, match="at least 1"):
         short_run_boost("sh0", 0, steps=0, views=300)

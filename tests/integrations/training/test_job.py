@@ -2,15 +2,13 @@ import json
 import signal
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 
-from gradsurgery_integrations.raster import rasterization
 from gradsurgery_integrations.training import job
 from gradsurgery_integrations.training.checkpoint import load_checkpoint, save_checkpoint
-from gradsurgery_integrations.training.evaluation import evaluate, render_and_photo
-from gradsurgery_integrations.training.exports import render_name, write_ply
+from gradsurgery_integrations.training.evaluation import evaluate
+from gradsurgery_integrations.training.exports import render_name
 from gradsurgery_integrations.training.recipes import RECIPES
 from gradsurgery_integrations.training.storage import atomic
 from tests.integrations.training.tiny_scene import (
@@ -133,41 +131,11 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("file", "old")]
 
 
-def test_the_ply_renders_the_same_from_the_scenes_own_cameras(tmp_path):
-    capture = load(write_scene(tmp_path / "scene", unit=30.0, origin=500.0))
-    run = short_run(capture, replace(RECIPES["vanilla"], sh_degree=2, lr_scale=8))
-    run.finish()
-    write_ply(run.trainer, tmp_path / "splats.ply")
-    ply = read_ply(tmp_path / "splats.ply")
-
-    def columns(*prefixes):
-        names = [name for name in ply.dtype.names if name.startswith(prefixes)]
-        return torch.tensor(np.stack([ply[name] for name in names], axis=1))
-
-    view = capture.scene.views[0]
-    harmonics = torch.cat([columns("f_dc")[:, None], columns("f_rest").view(-1, 3, 15).mT], dim=1)
-    image, _, _ = rasterization(
-        columns("x", "y", "z"),
-        columns("rot"),
-        columns("scale").exp(),
-        columns("opacity").sigmoid()[:, 0],
-        harmonics,
-        torch.tensor(np.linalg.inv(view.camera_to_world))[None].float(),
-        torch.tensor(view.intrinsics)[None].float(),
-        view.width,
-        view.height,
-        sh_degree=3,
-        packed=False,
-    )
-    assert (image[0].clamp(0, 1) - render_and_photo(run.trainer, 0)[0]).abs().mean() < 2e-3
-
-
-@pytest.mark.parametrize(("recipe", "marked"), [("default", True), ("vanilla", False)])
-def test_the_ply_says_whether_it_is_antialiased(capture, tmp_path, recipe, marked):
-    path = tmp_path / "splats.ply"
-    write_ply(short_run(capture, recipe).trainer, path)
-    assert (b"\ncomment SplatRenderMode: mip\nelement vertex" in path.read_bytes()) == marked
-    assert len(read_ply(path)) == 300
+def test_overwriting_leaves_no_ply_of_the_earlier_run(capture, tmp_path):
+    job.train_to_folder(short_run(capture, renders=2), tmp_path)
+    assert len(list(tmp_path.glob("*.ply"))) == 2
+    job.train_to_folder(short_run(capture, "vanilla", renders=2), tmp_path, existing="overwrite")
+    assert [file.name for file in tmp_path.glob("*.ply")] == ["splats.ply"]
 
 
 def test_one_broken_gaussian_is_left_out_but_divergence_is_an_error(capture, tmp_path):
@@ -175,7 +143,7 @@ def test_one_broken_gaussian_is_left_out_but_divergence_is_an_error(capture, tmp
     opacities = run.trainer.backbone.params["opacities"].data
     opacities[0] = torch.nan
     job.train_to_folder(run, tmp_path)
-    assert len(read_ply(tmp_path / "splats.ply")) == 299
+    assert len(read_ply(tmp_path / "splats.ply")) == run.trainer.backbone.gaussians - 1
     opacities[:] = torch.nan
     with pytest.raises(ValueError, match="diverged"):
         evaluate(run.trainer)

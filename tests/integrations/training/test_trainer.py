@@ -74,9 +74,9 @@ def test_seconds_count_training_steps_only(capture, monkeypatch):
     run = short_run(capture, renders=10, evaluations=2, diagnose=True)
     render = run.trainer.backbone.render
 
-    def slow_render(camera):
+    def slow_render(camera, **options):
         now[0] += 1
-        return render(camera)
+        return render(camera, **options)
 
     run.trainer.backbone.render = slow_render
     assert run.finish()["seconds"] == 10 < now[0]
@@ -146,12 +146,40 @@ def test_stock_recipes_keep_the_settings_of_3dgs(capture, name):
 
 
 def test_the_default_starts_sharper_and_steps_further(capture):
-    ours, stock = (short_run(capture, name).trainer for name in ("default", "vanilla"))
+    unseeded = replace(RECIPES["default"], backdrop=False, fill_gaps=False)
+    ours, stock = (short_run(capture, recipe).trainer for recipe in (unseeded, "vanilla"))
     sizes = [trainer.backbone.params["scales"].exp() for trainer in (ours, stock)]
-    assert torch.allclose(sizes[0], 0.4 * sizes[1])
+    positions = torch.stack([capture.cameras[index].position for index in capture.train])
+    widest = 0.03 * torch.cdist(ours.backbone.params["means"], positions).amin(1, keepdim=True)
+    assert 0 < (widest < 0.4 * sizes[1]).float().mean() < 1
+    torch.testing.assert_close(sizes[0], torch.minimum(0.4 * sizes[1], widest))
     assert torch.allclose(ours.backbone.params["opacities"].sigmoid(), torch.tensor(0.3))
     ours.train_until(1)
     assert ours.backbone.optimizers["scales"].param_groups[0]["lr"] == pytest.approx(8 * 5e-3)
+
+
+@pytest.mark.parametrize("cap", [16, 300, 5000])
+def test_extra_seeds_take_at_most_a_quarter_of_the_cap(scene, cap, device):
+    backbone = short_run(load(scene, device), cap=cap).trainer.backbone
+    extra = sum(len(seeds.points) for seeds in backbone.setup.extra_seeds)
+    assert 0 < extra <= cap // 4
+    assert backbone.gaussians == min(cap, 300 + extra)
+
+
+def test_seeds_come_from_training_photos_only(scene, capture):
+    spoiled = load(scene)
+    for index in spoiled.scored:
+        spoiled.photos[index].rgb.zero_()
+    assert_same_model(short_run(capture), short_run(spoiled))
+
+
+def test_dropout_changes_training_but_not_scoring(capture):
+    recipes = [replace(RECIPES["default"], few_view_dropout=on) for on in (True, False)]
+    trainers = [short_run(capture, recipe).trainer for recipe in recipes]
+    assert evaluate(trainers[0]) == evaluate(trainers[1])
+    for trainer in trainers:
+        trainer.train_until(2)
+    assert evaluate(trainers[0])["psnr"] != evaluate(trainers[1])["psnr"]
 
 
 @pytest.mark.parametrize(("name", "kept"), [("default", True), ("vanilla", False)])

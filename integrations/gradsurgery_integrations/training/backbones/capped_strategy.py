@@ -9,6 +9,7 @@ import torch
 from gsplat import DefaultStrategy
 from torch import Tensor
 
+from gradsurgery_integrations.splatting import split_long_axis
 from gradsurgery_integrations.training.backbones.parts import drawn, screen_gradients, strongest
 
 
@@ -17,6 +18,7 @@ class CappedStrategy(DefaultStrategy):  # type: ignore[misc]
     """When more Gaussians qualify than there is room for, the largest gradients grow."""
 
     max_gaussians: int = 1_000_000
+    long_axis: bool = False
 
     def view_statistics(self, info: dict[str, Any]) -> tuple[Tensor, Tensor]:
         """What one view adds to each Gaussian's sum of gradient norms, and to its divisor."""
@@ -35,5 +37,10 @@ class CappedStrategy(DefaultStrategy):  # type: ignore[misc]
     def _grow_gs(self, params: Any, optimizers: Any, state: dict[str, Any], step: int) -> Any:
         # Cloning and splitting both add one Gaussian.
         room = self.max_gaussians - len(params["means"])
-        state["grad2d"] *= strongest(state["grad2d"] / state["count"].clamp_min(1), room)
+        gradients = state["grad2d"] / state["count"].clamp_min(1)
+        grows = strongest(gradients, room) & (gradients > self.grow_grad2d)
+        if self.long_axis:
+            split_long_axis(params, optimizers, state, grows)
+            return 0, int(grows.sum())
+        state["grad2d"] *= grows
         return super()._grow_gs(params, optimizers, state, step)

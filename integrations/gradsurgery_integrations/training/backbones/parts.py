@@ -12,6 +12,7 @@ from torch.nn import Parameter
 from torch.optim import Adam, Optimizer
 
 from gradsurgery_integrations.raster import rasterization
+from gradsurgery_integrations.splatting import few_view_dropout
 from gradsurgery_integrations.training.backbones.protocol import Rendering
 from gradsurgery_integrations.training.camera import Camera
 
@@ -35,6 +36,12 @@ def neighbour_distances(points: Tensor) -> Tensor:
     return distances.square().mean(dim=1).sqrt().clamp_min(1e-6).to(points)
 
 
+def nearest_distances(points: Tensor, others: Tensor) -> Tensor:
+    """The distance from each point to the nearest of `others`."""
+    distances = KDTree(others.cpu().numpy()).query(points.cpu().numpy())[0]
+    return torch.from_numpy(distances).clamp_min(1e-6).to(points)
+
+
 def rasterize(
     camera: Camera,
     means: Tensor,
@@ -44,9 +51,12 @@ def rasterize(
     colors: Tensor | tuple[Tensor, Tensor],
     *,
     antialiased: bool,
+    dropout_views: int | None = None,
     **options: Any,
 ) -> Rendering:
     """Render activated Gaussians. `info` is unpacked: its tensors are (1, N, ...)."""
+    if dropout_views is not None:
+        opacities = few_view_dropout(opacities, views=dropout_views)
     rgb, alpha, info = rasterization(
         means,
         quats,

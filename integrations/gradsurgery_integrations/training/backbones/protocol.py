@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradsurgery_integrations.splatting import Seeds
 from gradsurgery_integrations.training.camera import Camera
 from gradsurgery_integrations.training.recipes import Recipe
 from gradsurgery_integrations.training.schedule import Schedule
@@ -28,6 +29,7 @@ class Setup:
     recipe: Recipe
     schedule: Schedule
     max_gaussians: int
+    extra_seeds: tuple[Seeds, ...] = ()  # they fit under the cap together with the points
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,10 @@ class Rendering:
 
 class Backbone(Protocol):
     @property
+    def setup(self) -> Setup:
+        """What it was built from."""
+
+    @property
     def optimizers(self) -> Mapping[str, Optimizer]:
         """Adam optimizers by name. The objects stay the same; their parameters may be replaced."""
 
@@ -59,8 +65,11 @@ class Backbone(Protocol):
     def learning_rates(self, progress: float) -> Mapping[str, float]:
         """The published rate of each optimizer, at a fraction of the run. Recipes scale these."""
 
-    def render(self, camera: Camera) -> Rendering:
-        """Render a view and change nothing: evaluation and diagnostics call this too."""
+    def render(self, camera: Camera, *, dropout: bool = False) -> Rendering:
+        """Render a view and change nothing: evaluation and diagnostics call this too.
+
+        With `dropout`, the opacities go through `few_view_dropout`.
+        """
 
     def watch(self, rendering: Rendering, step: int) -> None:
         """Note a training view, before its backward pass."""

@@ -5,15 +5,18 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.functional import pad
 
-from gradsurgery_integrations.splatting import multi_view
+from gradsurgery_integrations.splatting import Seeds, multi_view
 from gradsurgery_integrations.training.backbones import parts
 from gradsurgery_integrations.training.backbones.capped_strategy import CappedStrategy
 from gradsurgery_integrations.training.backbones.protocol import Rendering, Setup
 from gradsurgery_integrations.training.camera import Camera
+
+_WIDEST_START = 0.03  # radians, from the nearest camera
 
 
 class Vanilla:
@@ -22,16 +25,16 @@ class Vanilla:
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        points, schedule = setup.points, setup.schedule
-        size, opacity = (0.4, 0.3) if setup.recipe.sharp_start else (1.0, 0.1)
+        schedule, seeds = setup.schedule, _seeds(setup)
+        count = len(seeds.points)
         initial = {
-            "means": points.clone(),
-            "scales": (size * parts.neighbour_distances(points)).log()[:, None].repeat(1, 3),
-            "quats": points.new_tensor([1, 0, 0, 0]).repeat(len(points), 1),
-            "opacities": points.new_full((len(points),), opacity).logit(),
-            "sh0": parts.color_to_sh0(setup.colors),
+            "means": seeds.points.clone(),
+            "scales": seeds.sizes.log()[:, None].repeat(1, 3),
+            "quats": seeds.points.new_tensor([1, 0, 0, 0]).repeat(count, 1),
+            "opacities": seeds.opacities.logit(),
+            "sh0": parts.color_to_sh0(seeds.colors),
             # Widened as each degree comes into use, so that nothing is spent on it before.
-            "shN": points.new_zeros(len(points), 0, 3),
+            "shN": seeds.points.new_zeros(count, 0, 3),
         }
         self.params = {name: Parameter(value) for name, value in initial.items()}
         self.optimizers = {name: parts.adam([value]) for name, value in self.params.items()}
@@ -43,6 +46,7 @@ class Vanilla:
                 reset_every=schedule.reset_every,
                 prune_scale3d=0.1 if setup.recipe.prune_large else math.inf,
                 max_gaussians=setup.max_gaussians,
+                long_axis=setup.recipe.long_axis_split,
             )
         )
         self.statistics: dict[str, Any] = self.strategy.initialize_state()
@@ -65,7 +69,7 @@ class Vanilla:
             "shN": 2.5e-3 / 20,
         }
 
-    def render(self, camera: Camera) -> Rendering:
+    def render(self, camera: Camera, *, dropout: bool = False) -> Rendering:
         params = self.params
         return parts.rasterize(
             camera,
@@ -75,6 +79,7 @@ class Vanilla:
             params["opacities"].sigmoid(),
             (params["sh0"], params["shN"]) if self.sh_degree else params["sh0"],
             antialiased=self.setup.recipe.antialiased,
+            dropout_views=len(self.setup.cameras) if dropout else None,
             sh_degree=self.sh_degree,
         )
 
@@ -110,6 +115,17 @@ class Vanilla:
             name: value.to(self.setup.points.device) if isinstance(value, Tensor) else value
             for name, value in state["statistics"].items()
         }
+
+
+def _seeds(setup: Setup) -> Seeds:
+    sizes, opacity = parts.neighbour_distances(setup.points), 0.1
+    if setup.recipe.sharp_start:
+        # A stray point has distant neighbours, and would start as a cloud over whole images.
+        positions = torch.stack([camera.position for camera in setup.cameras])
+        widest = _WIDEST_START * parts.nearest_distances(setup.points, positions)
+        sizes, opacity = torch.minimum(0.4 * sizes, widest), 0.3
+    seeds = Seeds(setup.points, setup.colors, sizes, torch.full_like(sizes, opacity))
+    return Seeds(*map(torch.cat, zip(seeds, *setup.extra_seeds, strict=True)))
 
 
 def _padded(harmonics: Tensor, degree: int) -> Tensor:

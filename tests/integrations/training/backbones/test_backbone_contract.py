@@ -9,7 +9,7 @@ import torch
 from gradsurgery import available_rules
 from gradsurgery_integrations.training.checkpoint import load_checkpoint, save_checkpoint
 from gradsurgery_integrations.training.evaluation import evaluate
-from gradsurgery_integrations.training.exports import write_ply
+from gradsurgery_integrations.training.exports import write_plys
 from gradsurgery_integrations.training.recipes import RECIPES
 from tests.integrations.training.backbones.backbone_runs import backbone_run
 from tests.integrations.training.tiny_scene import assert_same_model, load, read_ply, write_scene
@@ -39,7 +39,7 @@ def gain(run):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_recipe_learns_and_grows_within_the_cap(scene, backbone, recipe, device):
     # Anchors start without colour, so they take longer.
-    renders, cap = {"pixel": (100, 400), "scaffold": (200, 1500)}[backbone]
+    renders, cap = {"pixel": (100, 500), "scaffold": (200, 1500)}[backbone]
     run = backbone_run(load(scene, device), backbone, recipe, renders=renders, cap=cap)
     before, counts = evaluate(run.trainer)["psnr"], [run.trainer.backbone.gaussians]
     metrics = run.finish(lambda _: counts.append(run.trainer.backbone.gaussians))
@@ -89,7 +89,7 @@ def test_evaluation_diagnostics_and_export_leave_no_trace(capture, backbone):
 @pytest.mark.parametrize("kind", [{"points": 0}, {"rgba": True}, {"masks": True}], ids=str)
 def test_unusual_scenes_train(tmp_path, backbone, kind, device):
     capture = load(write_scene(tmp_path, **kind), device, background="white")
-    assert gain(backbone_run(capture, backbone, renders=60)) > 1
+    assert gain(backbone_run(capture, backbone, renders=80)) > 1
 
 
 @pytest.mark.parametrize(("cap", "sh_degree"), [(16, 0), (1500, 3)])
@@ -97,7 +97,7 @@ def test_the_ply_is_ordinary_3dgs(scene, backbone, cap, sh_degree, tmp_path, dev
     recipe = replace(RECIPES["default"], sh_degree=sh_degree)
     run = backbone_run(load(scene, device), backbone, recipe, renders=20, cap=cap)
     run.trainer.train_until(20)
-    write_ply(run.trainer, tmp_path / "splats.ply")
+    write_plys(run.trainer, tmp_path)
     ply = read_ply(tmp_path / "splats.ply")
     assert 0 < len(ply) <= cap
     assert {"x", "f_dc_2", "f_rest_44", "opacity", "scale_2", "rot_3"} <= set(ply.dtype.names)

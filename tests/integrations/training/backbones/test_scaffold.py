@@ -6,9 +6,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradsurgery import reconcile
 from gradsurgery_integrations.training.backbones import parts
+from gradsurgery_integrations.training.backbones.fitting import plain_model
 from gradsurgery_integrations.training.backbones.scaffold import anchors, decoding
 from gradsurgery_integrations.training.backbones.scaffold.statistics import in_view
-from gradsurgery_integrations.training.backbones.vanilla import Vanilla
 from gradsurgery_integrations.training.evaluation import evaluate
 from gradsurgery_integrations.training.recipes import RECIPES
 from tests.integrations.training.backbones.backbone_runs import backbone_run
@@ -135,8 +135,7 @@ def test_row_scope_judges_each_anchor_and_leaves_the_networks_whole(scene):
 def test_the_baked_gaussians_score_like_the_model(trainer):
     trainer.train_until(200)
     model, live = trainer.backbone, evaluate(trainer)["psnr"]
-    trainer.backbone = plain = Vanilla(model.setup)
-    parts.replace_parameters(plain.params, plain.optimizers, model.export())
+    trainer.backbone = plain_model(model.export(), model.setup)
     assert live > 15
     assert evaluate(trainer)["psnr"] > live - 1
 

@@ -54,9 +54,14 @@ class Scaffold:
             "shape_mlp": 4e-3,
         }
 
-    def render(self, camera: Camera) -> Rendering:
+    def render(self, camera: Camera, *, dropout: bool = False) -> Rendering:
         gaussians = decoding.decode(self.params, camera.position)
-        rendering = parts.rasterize(camera, *gaussians, antialiased=self.setup.recipe.antialiased)
+        rendering = parts.rasterize(
+            camera,
+            *gaussians,
+            antialiased=self.setup.recipe.antialiased,
+            dropout_views=len(self.setup.cameras) if dropout else None,
+        )
         info = rendering.info | {"camera": camera, "decoded": gaussians.opacities.detach()}
         # Not prod(), whose backward pass looks for zeros and so waits for the GPU.
         x, y, z = gaussians.scales.unbind(1)

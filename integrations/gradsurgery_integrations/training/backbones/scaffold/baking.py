@@ -2,52 +2,35 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import l1_loss, normalize
+from torch.nn.functional import normalize
 
 from gradsurgery_integrations.training.backbones import parts
-from gradsurgery_integrations.training.backbones.protocol import Setup
+from gradsurgery_integrations.training.backbones.fitting import fit, plain_model
+from gradsurgery_integrations.training.backbones.protocol import Rendering, Setup
 from gradsurgery_integrations.training.backbones.scaffold.decoding import (
     GAUSSIANS_PER_ANCHOR,
     decode,
     positions,
 )
 from gradsurgery_integrations.training.backbones.scaffold.statistics import in_view
-from gradsurgery_integrations.training.backbones.vanilla import Vanilla
 from gradsurgery_integrations.training.camera import Camera
 
 _MIN_OPACITY = 1 / 255  # rasterizers skip anything fainter
-_FITTING_SHARE = 0.1  # steps of fitting for each render of training
 
 
 def bake(params: Mapping[str, Tensor], setup: Setup) -> dict[str, Tensor]:
     """Average what the training cameras decode, then fit that to the model's own renders."""
-    cameras = random.Random(0).sample(setup.cameras, len(setup.cameras))
-    # Only its renderer and optimizers are wanted, so it starts from the fewest points it can.
-    plain = Vanilla(replace(setup, points=setup.points[:4], colors=setup.colors[:4]))
-    parts.replace_parameters(
-        plain.params, plain.optimizers, _averaged(params, cameras, setup.recipe.sh_degree)
-    )
-    steps = int(setup.schedule.renders * _FITTING_SHARE) if plain.gaussians else 0
-    for step in range(steps):
-        camera = cameras[step % len(cameras)]
-        target = parts.rasterize(
-            camera, *decode(params, camera.position), antialiased=setup.recipe.antialiased
-        )
-        with torch.enable_grad():
-            rendering = plain.render(camera)
-            (l1_loss(rendering.rgb, target.rgb) + l1_loss(rendering.alpha, target.alpha)).backward()
-        factor = 2 * (1 - step / steps)  # a short fit: larger steps than training, fading out
-        for name, rate in plain.learning_rates(0).items():
-            optimizer = plain.optimizers[name]
-            optimizer.param_groups[0]["lr"] = rate * factor * (5 if name == "shN" else 1)
-            optimizer.step()
-            optimizer.zero_grad()
+
+    def render(camera: Camera) -> Rendering:
+        gaussians = decode(params, camera.position)
+        return parts.rasterize(camera, *gaussians, antialiased=setup.recipe.antialiased)
+
+    plain = plain_model(_averaged(params, setup.cameras, setup.recipe.sh_degree), setup)
+    fit(plain, render, setup.cameras)
     return plain.export()
 
 

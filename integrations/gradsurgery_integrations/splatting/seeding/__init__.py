@@ -1,0 +1,1 @@
+"""Starting Gaussians for what structure from motion leaves without points."""

@@ -1,0 +1,61 @@
+"""Distant Gaussians for what has no sparse points, above all the sky."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, pad
+
+from gradsurgery_integrations.splatting.seeding.seeds import (
+    Seeds,
+    check_cameras,
+    checked_images,
+    in_image,
+    sampled_points,
+)
+
+_DIRECTIONS = 1000
+_DISTANCE = 4  # times the scene's radius
+_OVERLAP = 0.7  # standard deviations per spacing: enough to close the shell
+_OPACITY = 0.9
+_MIN_GAP = 0.05  # radians to the nearest point
+
+
+def backdrop(points: Tensor, viewmats: Tensor, Ks: Tensor, images: Iterable[Tensor]) -> Seeds:
+    """Up to 1,000 Gaussians on a far sphere, where some photo has no sparse point nearby.
+
+    Without them, training paints the sky by stretching Gaussians of the roofs, which then hang
+    in front of other views. `viewmats` and `Ks` are as for `gsplat.rasterization`. Each image is
+    H x W x 3 in 0..1; a fourth channel below 1 marks pixels to leave out.
+    """
+    points = sampled_points(points)
+    check_cameras(viewmats, Ks)
+    positions = viewmats.inverse()[:, :3, 3]
+    centre = positions.median(dim=0).values
+    # Quantiles, because SfM leaves stray points and cameras far away.
+    radius = _DISTANCE * max(
+        float((cloud - centre).norm(dim=1).quantile(0.95)) for cloud in (points, positions)
+    )
+    shell = centre + radius * _even_directions(_DIRECTIONS).to(points)
+    sums = shell.new_zeros(len(shell), 4)
+    for view, image in enumerate(checked_images(images, viewmats)):
+        seen, pixels, _ = in_image(shell, viewmats[view], Ks[view], image)
+        colors = image[pixels[:, 1].long(), pixels[:, 0].long()]
+        cosines = normalize(shell[seen] - positions[view]) @ normalize(points - positions[view]).T
+        bare = (cosines.amax(dim=1) < math.cos(_MIN_GAP)) & (colors[:, 3:] >= 1).all(dim=1)
+        sums[seen[bare]] += pad(colors[bare, :3], (0, 1), value=1.0)
+    kept = sums[:, 3] > 0
+    size = _OVERLAP * radius * math.sqrt(4 * math.pi / _DIRECTIONS)
+    ones = shell.new_ones(int(kept.sum()))
+    return Seeds(shell[kept], sums[kept, :3] / sums[kept, 3:], size * ones, _OPACITY * ones)
+
+
+def _even_directions(count: int) -> Tensor:
+    """A Fibonacci spiral over the unit sphere."""
+    index = torch.arange(count) + 0.5
+    height, turn = 1 - 2 * index / count, index * math.pi * (3 - math.sqrt(5))
+    ring = (1 - height.square()).sqrt()
+    return torch.stack([ring * turn.cos(), ring * turn.sin(), height], dim=1)
