@@ -6,7 +6,7 @@ from gradsurgery_integrations.splatting.inria import StepViews, current_optimize
 from gradsurgery_integrations.splatting.long_axis import long_axis_halves, split_long_axis
 from gradsurgery_integrations.splatting.seeding.gaps import fill_gaps
 from gradsurgery_integrations.splatting.seeding.seeds import Seeds
-from gradsurgery_integrations.splatting.seeding.sky import backdrop
+from gradsurgery_integrations.splatting.seeding.sky import backdrop, limit_backdrop
 from gradsurgery_integrations.splatting.step_size import late_decay, scale_to_batch, short_run_boost
 from gradsurgery_integrations.splatting.strategy import MultiViewStrategy, multi_view
 
@@ -19,6 +19,7 @@ __all__ = [
     "few_view_dropout",
     "fill_gaps",
     "late_decay",
+    "limit_backdrop",
     "long_axis_halves",
     "multi_view",
     "scale_to_batch",

@@ -4,7 +4,7 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
-from gradsurgery_integrations.splatting import backdrop, fill_gaps
+from gradsurgery_integrations.splatting import backdrop, fill_gaps, limit_backdrop
 
 BLUE = torch.tensor([0.2, 0.4, 0.9])
 both = pytest.mark.parametrize("seed_with", [backdrop, fill_gaps])
@@ -35,6 +35,14 @@ def test_seeds_cover_the_bare_half_in_its_colour(seed_with, device):
 def test_the_backdrop_is_far_behind_and_patches_are_on_the_wall():
     assert backdrop(*wall()).points.norm(dim=1).min() > 20
     assert fill_gaps(*wall()).points[:, 2].unique().tolist() == [5]
+
+
+def test_only_distant_gaussians_are_kept_narrow(device):
+    offsets = torch.tensor([[0.0, 0, 0], [0, 15, 0], [0, 30, 40]], device=device)
+    log_scales = torch.tensor([[1.0, 20, 30]] * 3, device=device).log().requires_grad_()
+    limit_backdrop(offsets, log_scales, extent=10)
+    expected = torch.tensor([[1.0, 20, 30], [1, 20, 30], [1, 10, 10]])
+    torch.testing.assert_close(log_scales.exp().cpu(), expected)
 
 
 @both

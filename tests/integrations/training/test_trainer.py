@@ -166,6 +166,16 @@ def test_extra_seeds_take_at_most_a_quarter_of_the_cap(scene, cap, device):
     assert backbone.gaussians == min(cap, 300 + extra)
 
 
+def test_the_backdrop_cannot_grow_around_the_cameras(capture):
+    trainer = short_run(capture, cap=5000).trainer
+    params = trainer.backbone.params
+    distant = params["means"].norm(dim=1) > 3
+    params["scales"].data[distant] = 3.0
+    trainer.train_until(1)
+    widths = params["scales"].exp().amax(dim=1) / params["means"].norm(dim=1)
+    assert widths[distant].max().item() == pytest.approx(0.2)
+
+
 def test_seeds_come_from_training_photos_only(scene, capture):
     spoiled = load(scene)
     for index in spoiled.scored:

@@ -21,6 +21,7 @@ _DIRECTIONS = 1000
 _DISTANCE = 4  # times the scene's radius
 _OVERLAP = 0.7  # standard deviations per spacing: enough to close the shell
 _OPACITY = 0.9
+_MAX_WIDTH = 0.2  # radians
 _MIN_GAP = 0.05  # radians to the nearest point
 
 
@@ -51,6 +52,19 @@ def backdrop(points: Tensor, viewmats: Tensor, Ks: Tensor, images: Iterable[Tens
     size = _OVERLAP * radius * math.sqrt(4 * math.pi / _DIRECTIONS)
     ones = shell.new_ones(int(kept.sum()))
     return Seeds(shell[kept], sums[kept, :3] / sums[kept, 3:], size * ones, _OPACITY * ones)
+
+
+@torch.no_grad()
+def limit_backdrop(offsets: Tensor, log_scales: Tensor, extent: float) -> None:
+    """After each optimizer step: keep distant Gaussians narrow, in place.
+
+    A plain sky lets them grow until they reach around the cameras. Rasterizers then smear one
+    over every view whose image plane passes near its centre. `offsets` are the positions from
+    the cameras' centre, and `extent` is the cameras' radius.
+    """
+    distances = offsets.norm(dim=1, keepdim=True)
+    limits = torch.where(distances > 2 * extent, (_MAX_WIDTH * distances).log(), math.inf)
+    log_scales.clamp_(max=limits)
 
 
 def _even_directions(count: int) -> Tensor:

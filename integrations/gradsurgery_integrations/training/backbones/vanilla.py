@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.functional import pad
 
-from gradsurgery_integrations.splatting import Seeds, multi_view
+from gradsurgery_integrations.splatting import Seeds, limit_backdrop, multi_view
 from gradsurgery_integrations.training.backbones import parts
 from gradsurgery_integrations.training.backbones.capped_strategy import CappedStrategy
 from gradsurgery_integrations.training.backbones.protocol import Rendering, Setup
@@ -90,6 +90,8 @@ class Vanilla:
             )
 
     def after_step(self, step: int) -> None:
+        if self.setup.recipe.backdrop:
+            limit_backdrop(self.params["means"], self.params["scales"], extent=1.0)
         if step < self.strategy.refine_stop_iter:
             self.strategy.step_post_backward(self.params, self.optimizers, self.statistics, step)
         degree = min(self.setup.schedule.sh_degree(step + 1), self.setup.recipe.sh_degree)
