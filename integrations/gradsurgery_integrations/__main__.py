@@ -1,3 +1,5 @@
+"""The `gradsurgery` command, as `python -m gradsurgery_integrations`."""
+
 import sys
 
 from gradsurgery_integrations.cli import main

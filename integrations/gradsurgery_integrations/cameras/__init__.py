@@ -1,9 +1,9 @@
-"""Find the near and far regimes of a capture and draw views from them, on numpy and torch."""
+"""The near and far regimes of a capture, and a sampler that draws views from them."""
 
-from .adapters import poses_of
-from .regimes import Regimes
-from .sampler import PAIRINGS, AltitudeBalancedSampler, Pairing
-from .split import METHODS, split_cameras
+from gradsurgery_integrations.cameras.geometry.adapters import poses_of
+from gradsurgery_integrations.cameras.regimes import Regimes
+from gradsurgery_integrations.cameras.sampler import PAIRINGS, AltitudeBalancedSampler, Pairing
+from gradsurgery_integrations.cameras.split import METHODS, split_cameras
 
 __all__ = [
     "METHODS",

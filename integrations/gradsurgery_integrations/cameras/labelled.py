@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .arrays import Floats
-from .capture import require_two_cameras
-from .regimes import MAX_REGIMES, Regimes, ranked
+from gradsurgery_integrations.cameras.geometry.arrays import Floats
+from gradsurgery_integrations.cameras.geometry.capture import require_two_cameras
+from gradsurgery_integrations.cameras.regimes import MAX_REGIMES, Regimes, ranked
 
 Patterns = Mapping[str, str | Sequence[str]]
 

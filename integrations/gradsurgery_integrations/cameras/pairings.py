@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import as_floats
-from .deck import Deck
-from .regimes import Regimes
+from gradsurgery_integrations.cameras.geometry.arrays import Ints, as_floats
+from gradsurgery_integrations.cameras.regimes import Regimes
 
 Step = dict[str, list[int]]  # group name -> one view per rank
 Ratio = Mapping[str, float] | Sequence[float]
@@ -15,8 +14,48 @@ Ratio = Mapping[str, float] | Sequence[float]
 ACTIVE_POOL_STEPS = 8
 
 
+class Deck:
+    """A set of views, each dealt once in random order before any is dealt again."""
+
+    def __init__(self, views: Ints, seed: list[int]) -> None:
+        self._views = views
+        self._seed = seed
+        self._passes = 0
+        self._left: list[int] = []  # dealt from the end
+
+    def __len__(self) -> int:
+        """The number of views that can be dealt before the next pass ends."""
+        return len(self._left) or len(self._views)
+
+    def deal(self, count: int) -> list[int]:
+        """The next `count` views, all different if the deck has that many."""
+        hand: list[int] = []
+        while len(hand) < count:
+            if not self._left:
+                self._shuffle(held=hand, wanted=count - len(hand))
+            hand.append(self._left.pop())
+        return hand
+
+    def _shuffle(self, held: list[int], wanted: int) -> None:
+        generator = np.random.default_rng([*self._seed, self._passes])
+        order = generator.permutation(self._views)
+        if held:
+            first = np.flatnonzero(~np.isin(order, held))[:wanted]
+            order = np.concatenate([order[first], np.delete(order, first)])
+        self._left = order[::-1].tolist()
+        self._passes += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seed": list(self._seed), "passes": self._passes, "left": list(self._left)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._seed = list(state["seed"])
+        self._passes = state["passes"]
+        self._left = list(state["left"])
+
+
 class BalancedPairing:
-    """Shares a step's views among the regimes; what does not divide is owed to later steps."""
+    """Steps shared among the regimes; what does not divide is owed to later steps."""
 
     def __init__(self, regimes: Regimes, views: int, ranks: int, seed: int) -> None:
         self._views, self._ranks = views, ranks
@@ -78,7 +117,7 @@ class RandomPairing:
 
 
 class ActivePairing(RandomPairing):
-    """Regroups the next few random steps so that each spans low to high loss.
+    """Random steps, regrouped a few at a time so that each spans low to high loss.
 
     A rank regroups only the views dealt to it, so its private losses cannot make ranks overlap.
     """

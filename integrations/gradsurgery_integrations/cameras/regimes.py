@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .arrays import Floats, Ints
+from gradsurgery_integrations.cameras.geometry.arrays import Floats, Ints
 
 MAX_REGIMES = 64
 
 
 @dataclass(frozen=True, eq=False)
 class Regimes:
-    """Which regime each camera is in.
+    """The regime of each camera.
 
     Attributes:
         labels: one index into `names` per camera; 0 is the nearest regime.

@@ -9,8 +9,15 @@ from typing import Any, Literal, TypeVar, get_args
 
 import torch
 
-from .pairings import ActivePairing, BalancedPairing, RandomPairing, Ratio, Step, shares_of
-from .split import split_cameras
+from gradsurgery_integrations.cameras.pairings import (
+    ActivePairing,
+    BalancedPairing,
+    RandomPairing,
+    Ratio,
+    Step,
+    shares_of,
+)
+from gradsurgery_integrations.cameras.split import split_cameras
 
 Pairing = Literal["balanced", "random", "active"]
 PAIRINGS: tuple[str, ...] = get_args(Pairing)

@@ -7,15 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import Floats, Ints
-from .auto import find_regimes
-from .capture import Capture, read_capture
-from .clustering import distance_modes, gaussian_mixture, kmeans
-from .distance import log_depths
-from .labelled import Patterns, labels_from_patterns, regimes_from_labels
-from .layers import lowest_layer
-from .regimes import MAX_REGIMES, Regimes, bimodality, ranked
-from .vertical import estimate_up
+from gradsurgery_integrations.cameras.auto.layers import lowest_layer
+from gradsurgery_integrations.cameras.auto.verdict import find_regimes
+from gradsurgery_integrations.cameras.geometry.arrays import Floats, Ints
+from gradsurgery_integrations.cameras.geometry.capture import CaptureGeometry, read_capture
+from gradsurgery_integrations.cameras.geometry.clustering import (
+    distance_modes,
+    gaussian_mixture,
+    kmeans,
+)
+from gradsurgery_integrations.cameras.geometry.distance import log_depths
+from gradsurgery_integrations.cameras.geometry.vertical import estimate_up
+from gradsurgery_integrations.cameras.labelled import (
+    Patterns,
+    labels_from_patterns,
+    regimes_from_labels,
+)
+from gradsurgery_integrations.cameras.regimes import MAX_REGIMES, Regimes, bimodality, ranked
 
 METHODS = ("auto", "median", "altitude", "depth", "kmeans", "gmm")
 
@@ -69,14 +77,14 @@ def split_cameras(
     if capture is None:
         raise ValueError("give the cameras' poses, or labels")
     if method == "auto":
-        return find_regimes(capture)
+        return ranked(*find_regimes(capture))
     groups = 2 if groups is None else groups
     if not isinstance(groups, Integral) or not 2 <= groups <= MAX_REGIMES:
         raise ValueError(f"groups must be a whole number from 2 to {MAX_REGIMES}, found {groups!r}")
     return _median(capture, groups) if method == "median" else _clustered(capture, method, groups)
 
 
-def _given(labels: Any, capture: Capture | None) -> Regimes:
+def _given(labels: Any, capture: CaptureGeometry | None) -> Regimes:
     if isinstance(labels, Regimes):
         if capture is not None and len(capture) != len(labels.labels):
             raise ValueError(f"found {len(labels.labels)} labels for {len(capture)} cameras")
@@ -88,7 +96,7 @@ def _given(labels: Any, capture: Capture | None) -> Regimes:
     return replace(regimes_from_labels(labels, farness), bimodality=bimodality(farness))
 
 
-def _median(capture: Capture, groups: int) -> Regimes:
+def _median(capture: CaptureGeometry, groups: int) -> Regimes:
     radii = np.linalg.norm(capture.positions - capture.positions.mean(axis=0), axis=1)
     ranks = np.searchsorted(np.quantile(radii, np.arange(1, groups) / groups), radii)
     if not ranks.any():  # most cameras tie for the furthest, as on an exact orbit
@@ -97,7 +105,7 @@ def _median(capture: Capture, groups: int) -> Regimes:
     return ranked(ranks, f"split at {where} distance to the cameras' centroid", radii)
 
 
-def _clustered(capture: Capture, method: str, groups: int) -> Regimes:
+def _clustered(capture: CaptureGeometry, method: str, groups: int) -> Regimes:
     depths = None if method == "altitude" else log_depths(capture)
     if method == "depth" and depths is None:
         raise ValueError("method 'depth' needs depths or scene points for most cameras")
@@ -114,7 +122,7 @@ def _clustered(capture: Capture, method: str, groups: int) -> Regimes:
     return ranked(kmeans(values, groups), f"k-means on {quantity}", values, up)
 
 
-def _heights(capture: Capture) -> tuple[Floats, Ints, Floats]:
+def _heights(capture: CaptureGeometry) -> tuple[Floats, Ints, Floats]:
     """Each camera's height, whether it is above a lowest layer, and the direction of up."""
     layers = lowest_layer(replace(capture, depths=None))
     if layers is None:

@@ -1,11 +1,11 @@
-"""Where the drone flies and the street camera drives."""
+"""The paths of the drone and of the street camera."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .layouts import Layout
+from gradsurgery_integrations.city.layouts import Layout
 
 AERIAL_FIELD_OF_VIEW, STREET_FIELD_OF_VIEW = np.radians(50), np.radians(75)
 ALTITUDE, EYE_LEVEL = 62.0, 2.0
@@ -13,7 +13,7 @@ GOLDEN_ANGLE = np.pi * (3 - np.sqrt(5))
 
 
 @dataclass(frozen=True)
-class Camera:
+class Pinhole:
     """A pinhole in OpenCV axes whose principal point is the centre of the image."""
 
     name: str
@@ -36,7 +36,7 @@ Path = tuple[NDArray[np.float64], NDArray[np.float64]]  # positions and viewing 
 
 def place_cameras(
     layout: Layout, rng: np.random.Generator, aerial: int, street: int, width: int, height: int
-) -> list[Camera]:
+) -> list[Pinhole]:
     flight = (_survey if layout.is_elongated else _orbit)(layout, rng, aerial)
     cameras = []
     for kind, path, field_of_view in (
@@ -46,7 +46,7 @@ def place_cameras(
         focal = float(max(width, height) / 2 / np.tan(field_of_view / 2))
         for index, (position, direction) in enumerate(zip(*path, strict=True)):
             name = f"{kind}/{index:04}.png"
-            cameras.append(Camera(name, position, _upright(direction), focal, width, height))
+            cameras.append(Pinhole(name, position, _upright(direction), focal, width, height))
     return cameras
 
 

@@ -1,13 +1,13 @@
-"""Paint the ground as a map: fields, roads, markings, pavements and parks."""
+"""The ground, painted as a map: fields, roads, markings, pavements and parks."""
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFilter
 
-from .layouts import BLOCK, PAVEMENT, PITCH, ROAD, Layout
-from .solids import corners
-from .surfaces import TEXELS_PER_METRE
-from .town import Town
+from gradsurgery_integrations.city.layouts import BLOCK, PAVEMENT, PITCH, ROAD, Layout
+from gradsurgery_integrations.city.solids import corners
+from gradsurgery_integrations.city.surfaces import TEXELS_PER_METRE
+from gradsurgery_integrations.city.town import Town
 
 Color = tuple[int, int, int]
 
@@ -17,6 +17,8 @@ FIELDS = np.array([(120, 150, 88), (138, 160, 92), (108, 140, 86), (170, 168, 10
 
 
 class _Map:
+    """A picture of the ground, drawn on in metres."""
+
     def __init__(self, layout: Layout, rng: np.random.Generator) -> None:
         self.half = np.array(layout.horizon[:2])
         columns, rows = (self.half / 14).astype(int)

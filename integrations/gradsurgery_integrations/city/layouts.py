@@ -13,6 +13,8 @@ PITCH = BLOCK + 2 * PAVEMENT + ROAD
 
 @dataclass(frozen=True)
 class Layout:
+    """A grid of blocks, and the horizon around it."""
+
     blocks: tuple[int, int]  # even, so that streets run along both axes
     horizon: tuple[float, float, float]  # radii of the dome on which the sky is painted
 

@@ -1,13 +1,22 @@
-"""Ray cast the city: nine rays a pixel, each with a shadow ray towards the sun."""
+"""The city's ray caster: nine rays a pixel, each with a shadow ray towards the sun."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .camera_paths import Camera
-from .solids import MISS, Vector, corners, intersect, kernel, normal_at, sphere_span, to_unit
-from .surfaces import HAZE, ground_color, mix, sky_color, solid_color
+from gradsurgery_integrations.city.camera_paths import Pinhole
+from gradsurgery_integrations.city.solids import (
+    MISS,
+    Vector,
+    corners,
+    intersect,
+    kernel,
+    normal_at,
+    sphere_span,
+    to_unit,
+)
+from gradsurgery_integrations.city.surfaces import HAZE, ground_color, mix, sky_color, solid_color
 
 RAYS = 3  # along each side of a pixel
 SUN = (0.48, -0.36, 0.80)
@@ -16,14 +25,14 @@ _GROUND, _SKY = -1, -2
 
 
 class RayCaster:
-    """Each ray is tested only against solids whose outline, seen along that ray, covers it."""
+    """A renderer that tests each ray only against the solids whose outline covers it."""
 
     def __init__(self, solids: NDArray[np.void], ground: NDArray[np.uint8], horizon: Vector):
         self._corners = corners(solids)
         radii = (float(horizon[0]), float(horizon[1]), float(horizon[2]))
         self._world = (solids, ground, radii, *_shadow_cells(self._corners, horizon))
 
-    def render(self, camera: Camera) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
+    def render(self, camera: Pinhole) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
         """The picture, and the depth at each pixel's centre."""
         shape = (camera.height * RAYS, camera.width * RAYS)
         depths, hits = np.empty(shape), np.empty(shape, np.int32)
@@ -36,7 +45,7 @@ class RayCaster:
         pixels = (colors * (255 / RAYS**2)).round().clip(0, 255).astype(np.uint8)
         return pixels, depths[RAYS // 2 :: RAYS, RAYS // 2 :: RAYS].astype(np.float32)
 
-    def _outlines(self, camera: Camera) -> NDArray[np.int64]:
+    def _outlines(self, camera: Pinhole) -> NDArray[np.int64]:
         """For each solid, the left, top, right and bottom of the rays that may meet it."""
         local = camera.to_camera(self._corners)
         low, high = local.min(axis=0), local.max(axis=0)

@@ -6,7 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .solids import CABIN, CURTAIN, LEAVES, MASONRY, PLAIN, TILES, Vector, kernel
+from gradsurgery_integrations.city.solids import (
+    CABIN,
+    CURTAIN,
+    LEAVES,
+    MASONRY,
+    PLAIN,
+    TILES,
+    Vector,
+    kernel,
+)
 
 STOREY = 3.2
 TEXELS_PER_METRE = 8

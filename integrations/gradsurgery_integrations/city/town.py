@@ -1,4 +1,4 @@
-"""Fill a street plan with buildings, parks, trees and cars."""
+"""The buildings, parks, trees and cars that fill a street plan."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import solids as s
-from .layouts import BLOCK, PAVEMENT, PITCH, ROAD, Layout
-from .surfaces import STOREY
+from gradsurgery_integrations.city import solids as s
+from gradsurgery_integrations.city.layouts import BLOCK, PAVEMENT, PITCH, ROAD, Layout
+from gradsurgery_integrations.city.surfaces import STOREY
 
 WALLS = np.array(
     [
@@ -30,6 +30,8 @@ Point = tuple[float, float]
 
 @dataclass
 class Town:
+    """The solids and parks placed so far."""
+
     rng: np.random.Generator
     rows: list[tuple[float, ...]] = field(default_factory=list)
     parks: list[Point] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Write the city to disk as an ordinary COLMAP scene."""
+"""The city on disk, as an ordinary COLMAP scene."""
 
 import os
 import tempfile
@@ -9,12 +9,12 @@ import numba
 import numpy as np
 from PIL import Image
 
-from .camera_paths import Camera, place_cameras
-from .ground import paint_ground
-from .layouts import LAYOUTS
-from .raycast import RayCaster
-from .sparse_model import Frame, build_model
-from .town import build_town
+from gradsurgery_integrations.city.camera_paths import Pinhole, place_cameras
+from gradsurgery_integrations.city.ground import paint_ground
+from gradsurgery_integrations.city.layouts import LAYOUTS
+from gradsurgery_integrations.city.raycast import RayCaster
+from gradsurgery_integrations.city.sparse_model import Snapshot, build_model
+from gradsurgery_integrations.city.town import build_town
 
 
 def write_city(
@@ -60,21 +60,21 @@ def write_city(
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as name:  # an interrupted run leaves no half scene
         draft = Path(name)
-        frames = _photograph(caster, cameras, draft / "images")
+        snapshots = _photograph(caster, cameras, draft / "images")
         (draft / "sparse/0").mkdir(parents=True)
-        build_model(frames, point_rng).write_binary(draft / "sparse/0")
+        build_model(snapshots, point_rng).write_binary(draft / "sparse/0")
         for part in ("images", "sparse"):
             (draft / part).rename(folder / part)
     return folder
 
 
-def _photograph(caster: RayCaster, cameras: list[Camera], folder: Path) -> list[Frame]:
-    def take(camera: Camera) -> Frame:
-        frame = Frame(camera, *caster.render(camera))
+def _photograph(caster: RayCaster, cameras: list[Pinhole], folder: Path) -> list[Snapshot]:
+    def take(camera: Pinhole) -> Snapshot:
+        snapshot = Snapshot(camera, *caster.render(camera))
         path = folder / camera.name
         path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(frame.pixels).save(path, compress_level=1)
-        return frame
+        Image.fromarray(snapshot.pixels).save(path, compress_level=1)
+        return snapshot
 
     with ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS) as pool:
         return list(pool.map(take, cameras))

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import tyro
 
-from ..camera_plot import plot_cameras
-from ..cameras import Regimes
-from ..scene_regimes import split_scene
-from ..scenes import Scene, load_scene
+from gradsurgery_integrations.cameras import Regimes
+from gradsurgery_integrations.scene_regimes import split_scene
+from gradsurgery_integrations.scene_regimes.plot import plot_cameras
+from gradsurgery_integrations.scenes import Scene, load_scene
 
 _PLOT_FORMATS = (".png", ".pdf", ".svg", ".jpg")
 

@@ -7,8 +7,8 @@ from typing import Annotated
 import tyro
 
 from gradsurgery_integrations.cli.terminal import print_table, progress_bar
-from gradsurgery_integrations.report import tables
-from gradsurgery_integrations.training.comparison.variants import PRESETS, parse_variant
+from gradsurgery_integrations.runs.comparison.variants import PRESETS, parse_variant
+from gradsurgery_integrations.runs.report import tables
 from gradsurgery_integrations.training.recipes import require
 from gradsurgery_integrations.training.settings import Budget, DataOptions
 
@@ -35,8 +35,8 @@ class CompareCommand:
 
     def run(self) -> None:
         variants = {text: parse_variant(text, self.budget) for text in self._variant_names()}
+        from gradsurgery_integrations.runs.comparison.study import compare
         from gradsurgery_integrations.training.capture import Capture
-        from gradsurgery_integrations.training.comparison.study import compare
 
         capture = Capture(self.scene, self.data)
         out = self.out or Path("results") / f"compare-{self.scene.resolve().name}"

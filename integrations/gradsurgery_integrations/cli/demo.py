@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gradsurgery_integrations.cli.terminal import print_table, progress_bar
-from gradsurgery_integrations.training.comparison.variants import ONE_VIEW_TUNED, parse_variant
+from gradsurgery_integrations.runs.comparison.variants import ONE_VIEW_TUNED, parse_variant
+from gradsurgery_integrations.runs.storage import require_folder, write_json
 from gradsurgery_integrations.training.settings import Budget, DataOptions
-from gradsurgery_integrations.training.storage import require_folder, write_json
 
 if TYPE_CHECKING:
     from gradsurgery_integrations.training.run import Run
@@ -37,8 +37,8 @@ class DemoCommand:
         budget = Budget(renders=self.renders, max_gaussians=30_000)
         parse_variant("default", budget).check()
         from gradsurgery_integrations.city import write_city
+        from gradsurgery_integrations.runs.exports import write_plys
         from gradsurgery_integrations.training.capture import Capture, choose_device
-        from gradsurgery_integrations.training.exports import write_plys
         from gradsurgery_integrations.training.run import Run
 
         choose_device(self.device)
@@ -84,9 +84,9 @@ def _print_summary(scores: dict[str, dict[str, Any]]) -> None:
 
 def _write_picture(runs: dict[str, "Run"], path: Path) -> None:
     """Show the view of each regime on which the last run scores its median."""
-    from gradsurgery_integrations.report.charts import side_by_side
+    from gradsurgery_integrations.runs.report.charts import side_by_side
     from gradsurgery_integrations.training.evaluation import ranked_views, render_and_photo
-    from gradsurgery_integrations.training.exports import to_image
+    from gradsurgery_integrations.training.photos import to_image
 
     rows = []
     for group, views in ranked_views(list(runs.values())[-1].history[-1]).items():

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import tyro
 
 from gradsurgery_integrations.cli.terminal import print_table, progress_bar
-from gradsurgery_integrations.report.tables import score_table
+from gradsurgery_integrations.runs.report.tables import score_table
 from gradsurgery_integrations.training.recipes import RECIPES, Recipe, named_recipe
 from gradsurgery_integrations.training.settings import Budget, DataOptions, Settings
 
@@ -52,14 +52,14 @@ class TrainCommand:
             raise ValueError("--resume and --overwrite contradict each other: pass one of them")
         if self.tensorboard and util.find_spec("tensorboard") is None:
             raise ValueError("--tensorboard needs TensorBoard: run `pip install tensorboard`")
-        from gradsurgery_integrations.training import job
+        from gradsurgery_integrations.runs import folder
         from gradsurgery_integrations.training.capture import Capture
         from gradsurgery_integrations.training.run import Run
 
-        existing: job.Existing = (
+        existing: folder.Existing = (
             "resume" if self.resume else "overwrite" if self.overwrite else "refuse"
         )
-        if not job.check_folder(self.out, existing) and self.resume:
+        if not folder.check_folder(self.out, existing) and self.resume:
             print(f"No checkpoint in {self.out} yet: starting from the beginning.")
         settings = Settings(self.method, self.budget, self.seed)
         capture = Capture(self.scene, self.data)
@@ -70,13 +70,13 @@ class TrainCommand:
             flush=True,
         )
         with progress_bar(self.recipe, self.budget.renders, "renders") as on_step:
-            metrics = job.train_to_folder(
+            metrics = folder.train_to_folder(
                 run, self.out, existing=existing, tensorboard=self.tensorboard, on_step=on_step
             )
         print_table(score_table(metrics))
         print(f"{metrics['gaussians']:,} Gaussians, {metrics['seconds']:.1f} s of training.")
         for name, scores in metrics["plys"].items():
             print(f"Splats: {self.out / name} ({scores['psnr']:.2f} dB over all scored views)")
-        print(f"Report: {self.out / job.REPORT}")
+        print(f"Report: {self.out / folder.REPORT}")
         if any(origin := metrics["ply_origin"]):
             print(f"The scene is georeferenced: add {origin} to the splats for its coordinates.")

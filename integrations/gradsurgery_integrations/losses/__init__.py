@@ -1,5 +1,5 @@
 """The 3DGS photometric loss and image metrics, on H x W x 3 tensors on any device."""
 
-from .photometric import photometric_loss, psnr, ssim
+from gradsurgery_integrations.losses.photometric import photometric_loss, psnr, ssim
 
 __all__ = ["photometric_loss", "psnr", "ssim"]

@@ -10,10 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..raster.simd.kernels import Array, as_array, inlined, new_array, shared_range, threaded
-from ..raster.simd.lanes import WIDTH, Lanes, absolute, splat, total, where
-from ..raster.simd.memory import load, load_columns, store, store_columns
-from .formula import RADIUS, WINDOW, ssim_and_slopes
+from gradsurgery_integrations._simd.kernels import (
+    Array,
+    as_array,
+    inlined,
+    new_array,
+    shared_range,
+    threaded,
+)
+from gradsurgery_integrations._simd.lanes import WIDTH, Lanes, absolute, splat, total, where
+from gradsurgery_integrations._simd.memory import load, load_columns, store, store_columns
+from gradsurgery_integrations.losses.formula import RADIUS, WINDOW, ssim_and_slopes
 
 _WINDOW = WINDOW.astype(np.float32)
 _ROWS_PER_TASK = 14

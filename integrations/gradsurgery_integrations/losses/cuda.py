@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .formula import ssim_and_slopes, window_on
+from gradsurgery_integrations.losses.formula import ssim_and_slopes, window_on
 
 _BLOCK = 512
 _ssim_and_slopes = triton.jit(ssim_and_slopes)

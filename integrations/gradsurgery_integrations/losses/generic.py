@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv2d
 
-from .formula import RADIUS, ssim_and_slopes, window_on
+from gradsurgery_integrations.losses.formula import RADIUS, ssim_and_slopes, window_on
 
 
 def blended_sum(

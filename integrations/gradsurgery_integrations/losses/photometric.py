@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import cpu, generic
+from gradsurgery_integrations.losses import cpu, generic
 
 _MAX_TRITON_VALUES = 2**29  # its offsets into four planes are int32
 
@@ -75,7 +75,7 @@ def _backend(image: Tensor) -> ModuleType:
     if image.dtype != torch.float32:
         return generic
     if image.is_cuda and image.numel() < _MAX_TRITON_VALUES and _triton_runs_on(image.device):
-        from . import cuda
+        from gradsurgery_integrations.losses import cuda
 
         return cuda
     return cpu if image.is_cpu else generic
@@ -88,7 +88,7 @@ def _triton_runs_on(device: torch.device) -> bool:
 
 
 class _BlendedMean(torch.autograd.Function):
-    """The gradient is made along with the value, so one image is all that is kept."""
+    """The loss as an autograd node. It makes the gradient with the value, and keeps only that."""
 
     @staticmethod
     def forward(

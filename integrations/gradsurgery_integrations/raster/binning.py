@@ -4,14 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .layout import TILE, TILE_BLOCKS
-from .simd.kernels import Array, inlined, kernel
+from gradsurgery_integrations._simd.kernels import Array, inlined, kernel
+from gradsurgery_integrations.raster.layout import TILE, TILE_BLOCKS
 
 # Each overlap of a Gaussian and a tile takes 80 bytes over both passes.
 MAX_OVERLAPS = 2**28
 
 
 class TileLists(NamedTuple):
+    """Every tile's Gaussians, in one array."""
+
     starts: Array  # tile t owns the entries starts[t]:starts[t + 1]
     rows: Array  # each entry's Gaussian
 

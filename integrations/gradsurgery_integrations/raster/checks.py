@@ -1,4 +1,4 @@
-"""What the CPU rasterizer accepts. The kernels check no bounds, so every shape is checked here."""
+"""Checks of the CPU rasterizer's arguments, since its kernels check no bounds."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .harmonics import MAX_DEGREE
+from gradsurgery_integrations.raster.harmonics import MAX_DEGREE
 
 MAX_SIDE = 2**15
 MAX_GAUSSIANS = 2**24  # list positions are held as float32

@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .binning import TileLists
-from .compositing import draw_tiles
-from .compositing_gradient import differentiate_tiles, sum_entries
-from .layout import ABSGRAD, MEAN, RECORD
-from .simd.kernels import Array, as_array, new_array
-from .tiles import TILE_FLOATS
+from gradsurgery_integrations._simd.kernels import Array, as_array, new_array
+from gradsurgery_integrations.raster.binning import TileLists
+from gradsurgery_integrations.raster.compositing import draw_tiles
+from gradsurgery_integrations.raster.compositing_gradient import differentiate_tiles, sum_entries
+from gradsurgery_integrations.raster.layout import ABSGRAD, MEAN, RECORD
+from gradsurgery_integrations.raster.tiles import TILE_FLOATS
 
 
-class Frame(NamedTuple):
-    """What one camera's image is drawn from."""
+class BinnedView(NamedTuple):
+    """One camera's Gaussians by tile: what its image is drawn from."""
 
     boxes: Array
     lists: TileLists
@@ -24,7 +24,7 @@ class Frame(NamedTuple):
 
 
 class _Composite(torch.autograd.Function):
-    """Returns colours and alphas. `means2d` is here to receive the centres' gradient."""
+    """The node that gives colours and alphas. It takes `means2d` for the centres' gradient."""
 
     @staticmethod
     def forward(
@@ -32,18 +32,20 @@ class _Composite(torch.autograd.Function):
         means2d: Tensor,
         records: Tensor,
         backgrounds: Tensor,
-        frames: list[Frame],
+        binned_views: list[BinnedView],
         packed_rows: Array | None,
         width: int,
         height: int,
         absgrad: bool,
     ) -> tuple[Tensor, Tensor]:
         images, alphas = (
-            new_array(len(frames), height, width, 3),
-            new_array(len(frames), height, width, 1),
+            new_array(len(binned_views), height, width, 3),
+            new_array(len(binned_views), height, width, 1),
         )
         kept = []
-        views = zip(frames, as_array(records), as_array(backgrounds), images, alphas, strict=True)
+        views = zip(
+            binned_views, as_array(records), as_array(backgrounds), images, alphas, strict=True
+        )
         for (boxes, lists, counts), table, background, image, alpha in views:
             canvas = new_array(len(lists.starts) - 1, TILE_FLOATS)
             coloured = np.zeros(len(lists.rows), np.int64)

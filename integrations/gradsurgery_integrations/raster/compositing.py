@@ -8,11 +8,19 @@ import math
 
 import numpy as np
 
-from .layout import BLOCK, MAX_ALPHA, MIN_ALPHA, MIN_TRANSMITTANCE, RECORD, TILE, TILE_BLOCKS
-from .simd.kernels import Array, inlined, shared_range, threaded
-from .simd.lanes import WIDTH, Lanes, at_most, count_true, splat, where
-from .simd.memory import load, pop_lowest_bit, prefetch, store
-from .tiles import (
+from gradsurgery_integrations._simd.kernels import Array, inlined, shared_range, threaded
+from gradsurgery_integrations._simd.lanes import WIDTH, Lanes, at_most, count_true, splat, where
+from gradsurgery_integrations._simd.memory import load, pop_lowest_bit, prefetch, store
+from gradsurgery_integrations.raster.layout import (
+    BLOCK,
+    MAX_ALPHA,
+    MIN_ALPHA,
+    MIN_TRANSMITTANCE,
+    RECORD,
+    TILE,
+    TILE_BLOCKS,
+)
+from gradsurgery_integrations.raster.tiles import (
     ALPHA,
     BLOCK_FLOATS,
     BLUE,

@@ -6,11 +6,18 @@ result depends on the threads.
 
 import numpy as np
 
-from .layout import CONIC, MAX_ALPHA, MIN_ALPHA, OPACITY, RECORD, TILE
-from .simd.kernels import Array, inlined, kernel, shared_range, threaded
-from .simd.lanes import WIDTH, Lanes, absolute, at_most, splat, where
-from .simd.memory import load, pop_lowest_bit, prefetch, store, totals
-from .tiles import (
+from gradsurgery_integrations._simd.kernels import Array, inlined, kernel, shared_range, threaded
+from gradsurgery_integrations._simd.lanes import WIDTH, Lanes, absolute, at_most, splat, where
+from gradsurgery_integrations._simd.memory import load, pop_lowest_bit, prefetch, store, totals
+from gradsurgery_integrations.raster.layout import (
+    CONIC,
+    MAX_ALPHA,
+    MIN_ALPHA,
+    OPACITY,
+    RECORD,
+    TILE,
+)
+from gradsurgery_integrations.raster.tiles import (
     ALPHA,
     BLOCK_FLOATS,
     BLUE,

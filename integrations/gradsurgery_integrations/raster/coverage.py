@@ -1,4 +1,4 @@
-"""How many pixels each Gaussian coloured, which Pixel-GS weights its statistics by."""
+"""The number of pixels that each Gaussian coloured, which Pixel-GS weights its statistics by."""
 
 from typing import Any
 
@@ -12,11 +12,11 @@ def pixel_counts(info: dict[str, Any]) -> Tensor:
 
     `info` comes from `rasterization`, or from `gsplat.rasterization` with `packed=False`.
     """
-    if "frames" not in info:
+    if "binned_views" not in info:
         return _from_gsplat(info)
     counts = [
-        np.bincount(frame.lists.rows, frame.pixel_counts, info["n_gaussians"])
-        for frame in info["frames"]
+        np.bincount(view.lists.rows, view.pixel_counts, info["n_gaussians"])
+        for view in info["binned_views"]
     ]
     return torch.from_numpy(np.array(counts, np.float32))
 
@@ -27,7 +27,9 @@ def _from_gsplat(info: dict[str, Any]) -> Tensor:
         raise ValueError(
             "gsplat's packed info lacks the number of Gaussians; set info['n_gaussians']"
         )
-    from .coverage_cuda import count_pixels  # needs Triton, which comes with CUDA builds of torch
+    from gradsurgery_integrations.raster.coverage_cuda import (
+        count_pixels,
+    )  # needs Triton, which comes with CUDA builds of torch
 
     counts = count_pixels(info).float()
     if not packed:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .layout import MAX_ALPHA, MIN_ALPHA, MIN_TRANSMITTANCE
+from gradsurgery_integrations.raster.layout import MAX_ALPHA, MIN_ALPHA, MIN_TRANSMITTANCE
 
 _BATCH = 16
 

@@ -11,11 +11,17 @@ import math
 
 import numpy as np
 
-from .layout import COLOR, GAUSSIANS_PER_TASK, RECORD
-from .simd.kernels import Array, inlined, shared_range, threaded
-from .simd.lanes import WIDTH, Lanes, lane, sqrt, where
-from .simd.memory import load, load_columns, prefetch, store_columns, totals
-from .simd.vectors import add, dot, keep, mix
+from gradsurgery_integrations._simd.kernels import Array, inlined, shared_range, threaded
+from gradsurgery_integrations._simd.lanes import WIDTH, Lanes, lane, sqrt, where
+from gradsurgery_integrations._simd.memory import (
+    load,
+    load_columns,
+    prefetch,
+    store_columns,
+    totals,
+)
+from gradsurgery_integrations._simd.vectors import add, dot, keep, mix
+from gradsurgery_integrations.raster.layout import COLOR, GAUSSIANS_PER_TASK, RECORD
 
 MAX_DEGREE = 3
 _CONSTANT = np.float32(0.5 / math.sqrt(math.pi))

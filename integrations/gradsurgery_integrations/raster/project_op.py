@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import harmonics, projection
-from .layout import COLOR, RECORD
-from .simd.kernels import Array, as_array, new_array
+from gradsurgery_integrations._simd.kernels import Array, as_array, new_array
+from gradsurgery_integrations.raster import harmonics, projection
+from gradsurgery_integrations.raster.layout import COLOR, RECORD
 
 
 @dataclass(frozen=True)
-class Settings:
+class ProjectionSettings:
+    """The arguments of a projection that take no gradient."""
+
     viewmats: Array
     intrinsics: Array
     width: int
@@ -50,7 +52,7 @@ def _coefficients(colors: Array, higher: Array | None) -> tuple[Array, int, Arra
 
 
 class _Project(torch.autograd.Function):
-    """Returns means2d, records, radii, the packed rows (or None), and binning's boxes and depths.
+    """The node that gives means2d, records, radii, any packed rows, and boxes and depths.
 
     means2d repeats two columns of the records, so that it is a node of its own in the graph.
     """
@@ -58,7 +60,7 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        settings: Settings,
+        settings: ProjectionSettings,
         means: Tensor,
         quats: Tensor,
         scales: Tensor,
@@ -142,7 +144,7 @@ project: Callable[..., tuple[Any, ...]] = _Project.apply
 
 
 def _backward_one(
-    settings: Settings,
+    settings: ProjectionSettings,
     index: int,
     inputs: list[Any],
     depths: Array,

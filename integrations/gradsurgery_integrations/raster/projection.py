@@ -7,12 +7,22 @@ import math
 
 import numpy as np
 
-from .layout import BLOCK, GAUSSIANS_PER_TASK, MIN_ALPHA, RECORD
-from .simd.functions import log
-from .simd.kernels import Array, inlined, shared_range, threaded
-from .simd.lanes import WIDTH, Lanes, at_least, at_most, ceil, floor, splat, sqrt, where
-from .simd.memory import load_columns, store_columns
-from .simd.vectors import Vector, add, cross, dot, keep, mix, rotate, times
+from gradsurgery_integrations._simd.functions import log
+from gradsurgery_integrations._simd.kernels import Array, inlined, shared_range, threaded
+from gradsurgery_integrations._simd.lanes import (
+    WIDTH,
+    Lanes,
+    at_least,
+    at_most,
+    ceil,
+    floor,
+    splat,
+    sqrt,
+    where,
+)
+from gradsurgery_integrations._simd.memory import load_columns, store_columns
+from gradsurgery_integrations._simd.vectors import Vector, add, cross, dot, keep, mix, rotate, times
+from gradsurgery_integrations.raster.layout import BLOCK, GAUSSIANS_PER_TASK, MIN_ALPHA, RECORD
 
 _FX, _FY, _CX, _CY, _WIDTH, _HEIGHT = range(12, 18)
 _MAX_EXTENT = 3.33  # standard deviations

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import checks
-from .binning import bin_by_tile
-from .composite_op import Frame, composite
-from .layout import CONIC, DEPTH, OPACITY, RECORD
-from .project_op import Settings, project
-from .simd.kernels import Array, as_array
+from gradsurgery_integrations._simd.kernels import Array, as_array
+from gradsurgery_integrations.raster import checks
+from gradsurgery_integrations.raster.binning import bin_by_tile
+from gradsurgery_integrations.raster.composite_op import BinnedView, composite
+from gradsurgery_integrations.raster.layout import CONIC, DEPTH, OPACITY, RECORD
+from gradsurgery_integrations.raster.project_op import ProjectionSettings, project
 
 
 def rasterization(
@@ -72,26 +72,28 @@ def rasterization(
         backgrounds = means.new_zeros(len(viewmats), 3)
     checks.check_tensor("backgrounds", backgrounds, len(viewmats), 3)
 
-    settings = Settings(
+    settings = ProjectionSettings(
         as_array(viewmats).copy(), as_array(Ks).copy(), width, height,
         float(near_plane), float(far_plane), float(radius_clip), float(eps2d),
         rasterize_mode == "antialiased", None if sh_degree is None else int(sh_degree), packed,
     )  # fmt: skip
     projected = project(settings, means, quats, scales, opacities, colors, higher)
     means2d, records, radii, packed_rows, boxes, depths = projected
-    frames = [_frame(*view, width, height) for view in zip(boxes, depths, strict=True)]
+    binned_views = [_binned(*view, width, height) for view in zip(boxes, depths, strict=True)]
     images, alphas = composite(
-        means2d, records, backgrounds, frames, packed_rows, width, height, absgrad
+        means2d, records, backgrounds, binned_views, packed_rows, width, height, absgrad
     )
     info = _per_gaussian_info(records, packed_rows)
     info.update(means2d=means2d, radii=torch.from_numpy(radii), width=width, height=height)
-    info.update(n_batches=1, n_cameras=len(viewmats), n_gaussians=len(means), frames=frames)
+    info.update(
+        n_batches=1, n_cameras=len(viewmats), n_gaussians=len(means), binned_views=binned_views
+    )
     return images, alphas, info
 
 
-def _frame(boxes: Array, depths: Array, width: int, height: int) -> Frame:
+def _binned(boxes: Array, depths: Array, width: int, height: int) -> BinnedView:
     lists = bin_by_tile(boxes, depths, width, height)
-    return Frame(boxes, lists, np.zeros(len(lists.rows), np.int32))
+    return BinnedView(boxes, lists, np.zeros(len(lists.rows), np.int32))
 
 
 def _per_gaussian_info(records: Tensor, packed_rows: Array | None) -> dict[str, Any]:

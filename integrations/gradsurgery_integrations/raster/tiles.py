@@ -7,11 +7,19 @@ import math
 
 import numpy as np
 
-from .layout import BLOCK, COLOR, CONIC, MEAN, OPACITY, TILE, TILE_BLOCKS
-from .simd.functions import exp2
-from .simd.kernels import Array, inlined
-from .simd.lanes import WIDTH, Lanes, splat, where
-from .simd.memory import load, pop_lowest_bit, store
+from gradsurgery_integrations._simd.functions import exp2
+from gradsurgery_integrations._simd.kernels import Array, inlined
+from gradsurgery_integrations._simd.lanes import WIDTH, Lanes, splat, where
+from gradsurgery_integrations._simd.memory import load, pop_lowest_bit, store
+from gradsurgery_integrations.raster.layout import (
+    BLOCK,
+    COLOR,
+    CONIC,
+    MEAN,
+    OPACITY,
+    TILE,
+    TILE_BLOCKS,
+)
 
 BLOCK_FLOATS = 6 * WIDTH
 TILE_FLOATS = TILE_BLOCKS**2 * BLOCK_FLOATS

@@ -5,12 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from .capture import Capture, Shot, clean_name, entry_error, number, numbers
-from .lens import Lens
-from .ply import find_cloud
+from gradsurgery_integrations.scenes.raw.capture import (
+    RawCapture,
+    Shot,
+    clean_name,
+    entry_error,
+    number,
+    numbers,
+)
+from gradsurgery_integrations.scenes.raw.lens import Lens
+from gradsurgery_integrations.scenes.raw.ply import find_cloud
 
 
-def read_inria(path: Path, cameras: list[Any]) -> Capture:
+def read_inria(path: Path, cameras: list[Any]) -> RawCapture:
     if not cameras:
         raise ValueError(f"{path}: the list of cameras is empty")
     folder, shots = path.parent, []
@@ -19,7 +26,7 @@ def read_inria(path: Path, cameras: list[Any]) -> Capture:
             shots.append(_shot(camera, path, folder))
         except (KeyError, ValueError) as error:
             raise entry_error(path, f"camera {index}", error) from None
-    return Capture(shots, find_cloud(folder))
+    return RawCapture(shots, find_cloud(folder))
 
 
 def _shot(camera: Any, path: Path, folder: Path) -> Shot:

@@ -1,20 +1,19 @@
-"""Recognise what a path holds, and the test split that goes with it."""
+"""The folder layouts that are recognised, and the test split that goes with each."""
 
 import os
 import posixpath
 import re
 from pathlib import Path
 
-from .capture import Capture, clean_name, read_json
-from .colmap import find_model, find_root, read_colmap
-from .colmap_model import is_model
-from .inria import read_inria
-from .transforms import read_split_transforms, read_transforms
+from gradsurgery_integrations.scenes.colmap import find_model, find_root, is_model, read_colmap
+from gradsurgery_integrations.scenes.inria import read_inria
+from gradsurgery_integrations.scenes.raw.capture import RawCapture, clean_name, read_json
+from gradsurgery_integrations.scenes.transforms import read_split_transforms, read_transforms
 
 _EVAL = re.compile(r"(?<![a-z])eval(?![a-z])")  # as a word, which rules out "medieval"
 
 
-def read_capture(path: Path) -> Capture:
+def read_capture(path: Path) -> RawCapture:
     """The capture at `path`, with its shots sorted by name and its test views marked."""
     capture = _read_file(path) if path.is_file() else _read_folder(path)
     capture.shots.sort(key=lambda shot: shot.name)
@@ -23,14 +22,14 @@ def read_capture(path: Path) -> Capture:
     return capture
 
 
-def _read_file(path: Path) -> Capture:
+def _read_file(path: Path) -> RawCapture:
     if path.suffix in (".bin", ".txt") and is_model(path.parent):
         return _read_model(path.parent, find_root(path.parent))
     document = read_json(path)
     return (read_inria if isinstance(document, list) else read_transforms)(path, document)
 
 
-def _read_folder(folder: Path) -> Capture:
+def _read_folder(folder: Path) -> RawCapture:
     if not folder.is_dir():
         raise FileNotFoundError(f"{folder}: no such scene folder or pose file")
     if model := find_model(folder):
@@ -50,7 +49,7 @@ def _read_folder(folder: Path) -> Capture:
     )
 
 
-def _read_model(model: Path, root: Path) -> Capture:
+def _read_model(model: Path, root: Path) -> RawCapture:
     capture = read_colmap(model, root)
     names = [shot.name for shot in capture.shots]
     evaluated = {name for name in names if _EVAL.search(posixpath.basename(name))}
@@ -68,7 +67,7 @@ def _is_horizon_gs(names: list[str], root: Path) -> bool:
     return has_both and (root / "masks").is_dir() and (root / "depths").is_dir()
 
 
-def _read_ucgs(folder: Path) -> Capture | None:
+def _read_ucgs(folder: Path) -> RawCapture | None:
     """One `train*` scene, and `test*` scenes that hold its test views raised and tilted."""
     trains, tests = (
         [(model, root) for root in sorted(folder.glob(pattern)) if (model := find_model(root))]
@@ -100,13 +99,13 @@ def _listed(path: Path, names: list[str]) -> set[str]:
     return {name for name, stem in stems.items() if name in listed or stem in listed}
 
 
-def _hold_out(names: set[str], capture: Capture, split: str) -> None:
+def _hold_out(names: set[str], capture: RawCapture, split: str) -> None:
     for shot in capture.shots:
         shot.is_test = shot.name in names
     capture.split = split
 
 
-def _hold_out_every(step: int, capture: Capture, split: str) -> None:
+def _hold_out_every(step: int, capture: RawCapture, split: str) -> None:
     for shot in sorted(capture.shots, key=lambda shot: shot.name)[::step]:
         shot.is_test = True
     capture.split = split

@@ -1,4 +1,4 @@
-"""Turn a capture's files into a `Scene`."""
+"""`load_scene`: from a capture's files to a `Scene`."""
 
 import math
 import os
@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from .capture import LARGEST_COORDINATE, Shot
-from .image_files import ImageFile, existing, find_image, measure
-from .layouts import read_capture
-from .lens import Lens
-from .photos import PhotoSource, PhotoStore, Picture
-from .scene import Scene, View
+from gradsurgery_integrations.scenes.layouts import read_capture
+from gradsurgery_integrations.scenes.photos import PhotoSource, PhotoStore, Picture
+from gradsurgery_integrations.scenes.raw.capture import LARGEST_COORDINATE, Shot
+from gradsurgery_integrations.scenes.raw.image_files import ImageFile, existing, find_image, measure
+from gradsurgery_integrations.scenes.raw.lens import Lens
+from gradsurgery_integrations.scenes.scene import Scene, View
 
 _ROTATION_TOLERANCE = 0.02  # lets through matrices that were saved with two decimals
 _FAR_FROM_ORIGIN = 1000  # in scene radii; beyond it float32 cannot resolve a pixel

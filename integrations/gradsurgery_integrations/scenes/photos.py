@@ -1,4 +1,4 @@
-"""Decode, resize and undistort photos when they are asked for."""
+"""Photos, decoded, resized and undistorted when they are asked for."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,12 +8,14 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from .image_files import open_image
-from .lens import Lens, Size, sampling_grid
+from gradsurgery_integrations.scenes.raw.image_files import open_image
+from gradsurgery_integrations.scenes.raw.lens import Lens, Size, sampling_grid
 
 
 @dataclass(frozen=True, eq=False)
 class Photo:
+    """One view's pixels."""
+
     rgb: torch.Tensor
     """H x W x 3 float32 in 0..1, not multiplied by `alpha`."""
     alpha: torch.Tensor | None = None
@@ -32,6 +34,8 @@ class Picture:
 
 @dataclass(frozen=True)
 class PhotoSource:
+    """The files and the lens that a photo is made from."""
+
     image: Picture
     mask: Picture | None
     lens: Lens  # at the size of the result
@@ -41,7 +45,7 @@ _Stored = tuple[torch.Tensor, torch.Tensor | None]  # H x W x (3 or 4) bytes, an
 
 
 class PhotoStore:
-    """Keeps decoded photos, a byte per channel, until `cache_bytes` are used.
+    """A cache of decoded photos, a byte per channel, of up to `cache_bytes`.
 
     Nothing is evicted. Training sees every view before it repeats one, which would push each
     photo out of a least-recently-used cache just before it is needed again.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from .photos import Photo, PhotoStore
+from gradsurgery_integrations.scenes.photos import Photo, PhotoStore
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,23 +5,31 @@ from typing import Any
 
 import numpy as np
 
-from .capture import Capture, Cloud, Shot, clean_name, entry_error, number, numbers, read_json
-from .colmap import read_colmap
-from .colmap_model import is_model
-from .image_files import existing, relocate
-from .ply import find_cloud, read_ply
-from .transforms_lens import read_lens
+from gradsurgery_integrations.scenes.colmap import is_model, read_colmap
+from gradsurgery_integrations.scenes.raw.capture import (
+    Cloud,
+    RawCapture,
+    Shot,
+    clean_name,
+    entry_error,
+    number,
+    numbers,
+    read_json,
+)
+from gradsurgery_integrations.scenes.raw.image_files import existing, relocate
+from gradsurgery_integrations.scenes.raw.ply import find_cloud, read_ply
+from gradsurgery_integrations.scenes.transforms_lens import read_lens
 
 _OPENGL_TO_OPENCV = np.array([1.0, -1.0, -1.0, 1.0])  # flips the camera's y and z axes
 
 
-def read_transforms(path: Path, document: Any) -> Capture:
-    capture = Capture(_shots(path, document), _cloud(path, document))
+def read_transforms(path: Path, document: Any) -> RawCapture:
+    capture = RawCapture(_shots(path, document), _cloud(path, document))
     _apply_filename_lists(capture, path, document)
     return capture
 
 
-def read_split_transforms(folder: Path) -> Capture:
+def read_split_transforms(folder: Path) -> RawCapture:
     """`transforms_train.json`, with the test file beside it or, failing that, the val file."""
     train = folder / "transforms_train.json"
     capture = read_transforms(train, read_json(train))
@@ -91,7 +99,7 @@ def _cloud(path: Path, document: dict[str, Any]) -> Cloud:
     return find_cloud(folder)
 
 
-def _apply_filename_lists(capture: Capture, path: Path, document: dict[str, Any]) -> None:
+def _apply_filename_lists(capture: RawCapture, path: Path, document: dict[str, Any]) -> None:
     """nerfstudio's split. Frames that are in neither the training nor the test list are dropped."""
     names = {shot.name for shot in capture.shots}
 

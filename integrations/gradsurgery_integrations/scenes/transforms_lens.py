@@ -4,9 +4,9 @@ import math
 from pathlib import Path
 from typing import Any
 
-from .capture import number, numbers
-from .image_files import find_image, open_image
-from .lens import PANORAMA, Lens
+from gradsurgery_integrations.scenes.raw.capture import number, numbers
+from gradsurgery_integrations.scenes.raw.image_files import find_image, open_image
+from gradsurgery_integrations.scenes.raw.lens import PANORAMA, Lens
 
 _COEFFICIENTS = ("k1", "k2", "k3", "k4", "p1", "p2")  # the order of `distortion_params`
 _PERSPECTIVE = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "FULL_OPENCV")

@@ -13,7 +13,7 @@ from gradsurgery_integrations.cameras import AltitudeBalancedSampler
 
 
 class StepViews:
-    """Draws each step's cameras, and keeps their renders for the code that follows the loop.
+    """Each step's cameras, and their renders, kept for the code that follows the loop.
 
     Args:
         cameras: The list from `scene.getTrainCameras()`.
@@ -66,6 +66,8 @@ def current_optimizer(gaussians: Any) -> Mapping[str, Optimizer]:
 
 
 class _CurrentOptimizer(Mapping[str, Optimizer]):
+    """A mapping whose one value is the model's optimizer of the moment."""
+
     def __init__(self, gaussians: Any) -> None:
         self._gaussians = gaussians
 

@@ -35,7 +35,7 @@ def multi_view(strategy: Any) -> MultiViewStrategy:
 
 
 class MultiViewStrategy(Strategy):  # type: ignore[misc]
-    """What `multi_view` adds to `DefaultStrategy`, `MCMCStrategy` or a subclass of either."""
+    """The mixin that `multi_view` adds to `DefaultStrategy`, `MCMCStrategy` or their subclasses."""
 
     _views: tuple[Info, ...] = ()
     _step: int | None = None

@@ -1,1 +1,1 @@
-"""The reference trainer. Kept free of imports so that the command line's help is quick."""
+"""The training of one model, which writes no files. Light to import, so that help is quick."""

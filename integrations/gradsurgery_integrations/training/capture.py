@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from gradsurgery_integrations.cameras import Regimes
 from gradsurgery_integrations.scene_regimes import split_scene
 from gradsurgery_integrations.scenes import load_scene
-from gradsurgery_integrations.training.camera import Camera, Frame
+from gradsurgery_integrations.training.backbones.camera import Camera, Frame
 from gradsurgery_integrations.training.photos import DevicePhotos
 from gradsurgery_integrations.training.recipes import require
 from gradsurgery_integrations.training.settings import DataOptions

@@ -1,4 +1,4 @@
-"""Where the Gaussians start."""
+"""The points that the Gaussians start from."""
 
 from __future__ import annotations
 

@@ -1,15 +1,16 @@
-"""Photos on the training device."""
+"""Photos on the training device, and renders as pictures."""
 
 from __future__ import annotations
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from gradsurgery_integrations.scenes import Photo, Scene
 
 
 class DevicePhotos:
-    """Keeps the first photos that fit. Views come round in cycles, so evicting gains nothing."""
+    """A cache of the first photos that fit. Views come in cycles, so evicting gains nothing."""
 
     def __init__(self, scene: Scene, device: torch.device, max_bytes: float) -> None:
         self._scene, self._device, self._room = scene, device, max_bytes
@@ -49,3 +50,7 @@ def over(photo: Photo, background: Tensor | float) -> Tensor:
         return photo.rgb
     alpha = photo.alpha[..., None]
     return photo.rgb * alpha + background * (1 - alpha)
+
+
+def to_image(rgb: Tensor) -> Image.Image:
+    return Image.fromarray((rgb * 255).round().to("cpu", torch.uint8).numpy())

@@ -10,6 +10,8 @@ from torch import Tensor
 
 
 class Randomness:
+    """A state of torch's global generators that can be swapped in and out."""
+
     def __init__(self, seed: int, device: torch.device) -> None:
         self._generators = {"cpu": torch.default_generator}
         if device.type == "cuda":

@@ -16,7 +16,7 @@ METRICS_VERSION = 1
 
 
 class Run:
-    """Neither `evaluations` nor `diagnose` changes the result or counts in its seconds."""
+    """A trainer and its scores. `evaluations` and `diagnose` change neither result nor seconds."""
 
     def __init__(
         self, capture: Capture, settings: Settings, *, evaluations: int = 1, diagnose: bool = False

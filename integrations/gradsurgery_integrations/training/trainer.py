@@ -19,12 +19,12 @@ from gradsurgery_integrations.training.capture import Capture
 from gradsurgery_integrations.training.initial_points import extra_seeds, initial_points
 from gradsurgery_integrations.training.photos import over
 from gradsurgery_integrations.training.randomness import Randomness
-from gradsurgery_integrations.training.schedule import Schedule
+from gradsurgery_integrations.training.recipes.schedule import Schedule
 from gradsurgery_integrations.training.settings import Settings
 
 
 class Trainer:
-    """Building one checks every setting and writes nothing."""
+    """A model with its sampler and optimizer. Building one checks every setting."""
 
     def __init__(self, capture: Capture, settings: Settings) -> None:
         settings.check()

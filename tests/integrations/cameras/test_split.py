@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gradsurgery_integrations.cameras import METHODS, split_cameras
-from gradsurgery_integrations.cameras.clustering import kmeans
+from gradsurgery_integrations.cameras.geometry.clustering import kmeans
 from gradsurgery_integrations.cameras.regimes import bimodality
 from tests.integrations.cameras import captures
 from tests.integrations.cameras.layouts import generate

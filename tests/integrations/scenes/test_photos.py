@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from gradsurgery_integrations.scenes import load_scene
-from gradsurgery_integrations.scenes.lens import Lens, sampling_grid
+from gradsurgery_integrations.scenes.raw.lens import Lens, sampling_grid
 from tests.integrations.scenes.checks import assert_photos_match_views, photo_error
 from tests.integrations.scenes.writers import (
     make_camera,

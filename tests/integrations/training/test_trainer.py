@@ -9,7 +9,7 @@ from gradsurgery import available_rules
 from gradsurgery_integrations.training.evaluation import evaluate
 from gradsurgery_integrations.training.photos import DevicePhotos
 from gradsurgery_integrations.training.recipes import RECIPES
-from gradsurgery_integrations.training.schedule import Schedule
+from gradsurgery_integrations.training.recipes.schedule import Schedule
 from tests.integrations.training.tiny_scene import assert_same_model, load, short_run, write_scene
 
 

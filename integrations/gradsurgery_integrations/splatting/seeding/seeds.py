@@ -1,4 +1,4 @@
-"""What the ways of seeding take and return."""
+"""`Seeds`, and the checks and the projection that the ways of seeding share."""
 
 from __future__ import annotations
 

@@ -12,9 +12,9 @@ from torch.nn.functional import l1_loss
 
 from gradsurgery_integrations.losses import photometric_loss
 from gradsurgery_integrations.training.backbones import parts
+from gradsurgery_integrations.training.backbones.camera import Camera
 from gradsurgery_integrations.training.backbones.protocol import Rendering, Setup
 from gradsurgery_integrations.training.backbones.vanilla import Vanilla
-from gradsurgery_integrations.training.camera import Camera
 
 _FITTING_SHARE = 0.1  # steps of fitting for each render of training
 _RATE_FACTORS = {"shN": 5, "scales": 2}

@@ -13,8 +13,8 @@ from torch.optim import Adam, Optimizer
 
 from gradsurgery_integrations.raster import rasterization
 from gradsurgery_integrations.splatting import few_view_dropout
+from gradsurgery_integrations.training.backbones.camera import Camera
 from gradsurgery_integrations.training.backbones.protocol import Rendering
-from gradsurgery_integrations.training.camera import Camera
 
 _SH_CONSTANT = 0.28209479177387814
 

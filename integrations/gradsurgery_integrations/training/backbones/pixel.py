@@ -15,7 +15,7 @@ _FULL_GRADIENT_DEPTH = 0.37  # the paper's gamma_depth, in scene extents
 
 
 class PixelStrategy(CappedStrategy):
-    """Averages a Gaussian's gradient over the pixels it coloured, rather than over views.
+    """Densification by a Gaussian's mean gradient over the pixels it coloured, not over views.
 
     Views that only graze a large Gaussian then no longer keep it from splitting. Gradients near
     the camera are scaled down, since floaters would grow there.
@@ -30,4 +30,6 @@ class PixelStrategy(CappedStrategy):
 
 
 class Pixel(Vanilla):
+    """The Pixel-GS backbone."""
+
     strategy_class = PixelStrategy

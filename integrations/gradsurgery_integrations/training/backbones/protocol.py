@@ -1,4 +1,4 @@
-"""What the training loop asks of a backbone.
+"""The interface between the training loop and a backbone.
 
 Everything is in the training frame, where the scene extent of 3DGS is 1. A backbone may draw
 from torch's global generators: the trainer seeds them and keeps their state with the run.
@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradsurgery_integrations.splatting import Seeds
-from gradsurgery_integrations.training.camera import Camera
+from gradsurgery_integrations.training.backbones.camera import Camera
 from gradsurgery_integrations.training.recipes import Recipe
-from gradsurgery_integrations.training.schedule import Schedule
+from gradsurgery_integrations.training.recipes.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class Setup:
 
 @dataclass(frozen=True)
 class Rendering:
+    """One rendered view."""
+
     rgb: Tensor  # (H, W, 3), over black
     alpha: Tensor  # (H, W, 1)
     info: dict[str, Any]  # the rasterizer's, and whatever the backbone adds for `watch`
@@ -46,6 +48,8 @@ class Rendering:
 
 
 class Backbone(Protocol):
+    """A splatting method: its parameters, its renderer and its densification."""
+
     @property
     def setup(self) -> Setup:
         """What it was built from."""

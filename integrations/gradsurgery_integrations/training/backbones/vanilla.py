@@ -12,14 +12,16 @@ from torch.nn.functional import pad
 
 from gradsurgery_integrations.splatting import Seeds, limit_backdrop, multi_view
 from gradsurgery_integrations.training.backbones import parts
+from gradsurgery_integrations.training.backbones.camera import Camera
 from gradsurgery_integrations.training.backbones.capped_strategy import CappedStrategy
 from gradsurgery_integrations.training.backbones.protocol import Rendering, Setup
-from gradsurgery_integrations.training.camera import Camera
 
 _WIDEST_START = 0.03  # radians, from the nearest camera
 
 
 class Vanilla:
+    """The 3DGS backbone."""
+
     strategy_class: type[CappedStrategy] = CappedStrategy
     per_row = ()
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from gradsurgery import available_rules
-from gradsurgery_integrations.training.checkpoint import load_checkpoint, save_checkpoint
+from gradsurgery_integrations.runs.checkpoint import load_checkpoint, save_checkpoint
+from gradsurgery_integrations.runs.exports import write_plys
 from gradsurgery_integrations.training.evaluation import evaluate
-from gradsurgery_integrations.training.exports import write_plys
 from gradsurgery_integrations.training.recipes import RECIPES
 from tests.integrations.training.backbones.backbone_runs import backbone_run
 from tests.integrations.training.tiny_scene import assert_same_model, load, read_ply, write_scene

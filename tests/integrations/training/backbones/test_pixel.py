@@ -3,8 +3,8 @@ import torch
 
 from gradsurgery_integrations.raster import pixel_counts
 from gradsurgery_integrations.training.backbones import parts
+from gradsurgery_integrations.training.backbones.camera import Camera
 from gradsurgery_integrations.training.backbones.pixel import PixelStrategy
-from gradsurgery_integrations.training.camera import Camera
 
 
 def view_of(means, device):

@@ -1,4 +1,4 @@
-"""Where anchors start and where they grow: at the centres of voxels."""
+"""The anchors, which start and grow at the centres of voxels."""
 
 from __future__ import annotations
 

@@ -11,17 +11,19 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from gradsurgery_integrations.training.backbones import parts
+from gradsurgery_integrations.training.backbones.camera import Camera
 from gradsurgery_integrations.training.backbones.protocol import Rendering, Setup
 from gradsurgery_integrations.training.backbones.scaffold import anchors, baking, decoding
 from gradsurgery_integrations.training.backbones.scaffold.decoding import GAUSSIANS_PER_ANCHOR
 from gradsurgery_integrations.training.backbones.scaffold.statistics import Statistics
-from gradsurgery_integrations.training.camera import Camera
 
 _VOLUME_WEIGHT = 1e-3
 _INITIAL_SHARE = 0.8  # of the cap, at most, so that there is room to grow
 
 
 class Scaffold:
+    """The Scaffold-GS backbone: anchors, and networks that decode Gaussians from them."""
+
     per_row = ("features", "offsets", "offset_scales", "scales")
 
     def __init__(self, setup: Setup) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from gradsurgery_integrations.training.backbones import parts
+from gradsurgery_integrations.training.backbones.camera import Camera
 from gradsurgery_integrations.training.backbones.fitting import fit, plain_model
 from gradsurgery_integrations.training.backbones.protocol import Rendering, Setup
 from gradsurgery_integrations.training.backbones.scaffold.decoding import (
@@ -17,7 +18,6 @@ from gradsurgery_integrations.training.backbones.scaffold.decoding import (
     positions,
 )
 from gradsurgery_integrations.training.backbones.scaffold.statistics import in_view
-from gradsurgery_integrations.training.camera import Camera
 
 _MIN_OPACITY = 1 / 255  # rasterizers skip anything fainter
 

@@ -1,4 +1,4 @@
-"""From anchors to the Gaussians that one camera sees."""
+"""The decoders, from anchors to the Gaussians that one camera sees."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _INITIAL_OPACITY = 0.3
 
 
 class Gaussians(NamedTuple):
-    """Activated, in the rasterizer's order. Each anchor's Gaussians are consecutive rows."""
+    """Activated Gaussians in the rasterizer's order. Those of one anchor are consecutive rows."""
 
     means: Tensor
     quats: Tensor

@@ -1,4 +1,4 @@
-"""What the training views say about each anchor and its Gaussians between refinements."""
+"""Statistics of each anchor and its Gaussians, gathered from the views between refinements."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from gradsurgery_integrations.training.backbones import parts
+from gradsurgery_integrations.training.backbones.camera import Camera
 from gradsurgery_integrations.training.backbones.scaffold.decoding import GAUSSIANS_PER_ANCHOR
-from gradsurgery_integrations.training.camera import Camera
 
 _MIN_OPACITY = 0.005
 # The share of an interval's views that it takes to judge. Sums short of that carry over.

@@ -1,0 +1,1 @@
+"""The heuristics behind `split_cameras(method="auto")`. Start at `verdict`."""

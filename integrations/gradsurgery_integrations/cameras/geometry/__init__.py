@@ -1,0 +1,1 @@
+"""A capture's geometry and its measures: poses, heights, viewing distances and their clusters."""

@@ -1,0 +1,1 @@
+"""A run's folder: checkpoints, exports, reports, and comparisons of several runs."""

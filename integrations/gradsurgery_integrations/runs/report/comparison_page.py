@@ -1,0 +1,36 @@
+"""The report of a comparison."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gradsurgery_integrations.runs.report import charts, tables
+from gradsurgery_integrations.runs.report.page import fill_page
+
+
+def comparison_page(comparison: dict[str, Any], title: str) -> str:
+    panels: dict[str, dict[str, Any]] = {}
+    for variant in comparison["variants"]:
+        curves = variant["curves"]
+        columns = dict(curves["groups"])
+        if len(columns) > 1:
+            columns["mean of regimes"] = curves["regime_mean"]
+        for column, seeds in columns.items():
+            panels.setdefault(column, {})[variant["name"]] = (curves["renders"], seeds)
+    sections = [
+        (
+            metric.upper(),
+            tables.comparison_table(comparison, metric),
+            tables.difference_table(comparison, metric),
+        )
+        for metric in ("psnr", "ssim")
+    ]
+    return fill_page(
+        "comparison.html",
+        title=title,
+        comparison=comparison,
+        sections=sections,
+        note=tables.noise_note(comparison),
+        curves=charts.psnr_curves(panels),
+        settings=tables.settings_table(comparison["settings"]),
+    )

@@ -1,0 +1,1 @@
+"""A capture as its files describe it: what the readers of all formats share."""

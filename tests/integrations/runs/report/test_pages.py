@@ -1,0 +1,50 @@
+from html.parser import HTMLParser
+
+import pytest
+
+from gradsurgery_integrations.runs.comparison.study import compare
+from gradsurgery_integrations.runs.report.run_page import run_page
+from tests.integrations.training.tiny_scene import load, short_run, write_scene
+
+AWKWARD = r"<u>$\x$&é"
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.fixture(scope="module")
+def capture(tmp_path_factory):
+    folder = write_scene(tmp_path_factory.mktemp("a") / AWKWARD, name="<u>{index:02d}.png")
+    return load(folder, score_grouping=f"{AWKWARD}=*>0*,far=*")
+
+
+def test_the_run_page_is_whole_and_users_text_stays_text(capture):
+    run = short_run(capture, renders=8, evaluations=2, diagnose=True)
+    metrics = run.finish()
+    page = Page(run_page(run.trainer, metrics))
+    assert not page.tags & {"u", "script", "link"}
+    for text in (AWKWARD, "<u>00.png", metrics["variance"]["verdict"], f"{metrics['psnr']:.2f}"):
+        assert text in page.text
+    assert len(page.links) == 3 + 2 * 3
+    assert all(link.startswith("data:image/") for link in page.links)
+
+
+def test_the_comparison_page_is_whole_and_users_text_stays_text(capture, tmp_path):
+    settings = short_run(capture, renders=4).trainer.settings
+    _, path = compare(capture, {AWKWARD: settings, "twin": settings}, tmp_path, seeds=2)
+    page = Page(path.read_text(encoding="utf-8"))
+    assert "u" not in page.tags
+    for text in (f"PSNR minus {AWKWARD}", "+0.00 (p=1.000)", "Welch"):
+        assert text in page.text
+    assert [link[:11] for link in page.links] == ["data:image/"]
