@@ -1,8 +1,9 @@
 """Regimes that the user names, by label or by image name."""
 
-from collections.abc import Mapping, Sequence
+from __future__ import annotations
+
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Mapping, Sequence, Union
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from gradsurgery_integrations.cameras.geometry.arrays import Floats
 from gradsurgery_integrations.cameras.geometry.capture import require_two_cameras
 from gradsurgery_integrations.cameras.regimes import MAX_REGIMES, Regimes, ranked
 
-Patterns = Mapping[str, str | Sequence[str]]
+Patterns = Mapping[str, Union[str, Sequence[str]]]
 
 _RANK_OF_WORD = {
     **dict.fromkeys(["near", "close", "street", "ground", "low"], 0),

@@ -1,15 +1,16 @@
 """The ways of choosing a step's views. Each plans for all ranks, so ranks need not talk."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from __future__ import annotations
+
+from typing import Any, Dict, List, Mapping, Sequence, Union
 
 import numpy as np
 
 from gradsurgery_integrations.cameras.geometry.arrays import Ints, as_floats
 from gradsurgery_integrations.cameras.regimes import Regimes
 
-Step = dict[str, list[int]]  # group name -> one view per rank
-Ratio = Mapping[str, float] | Sequence[float]
+Step = Dict[str, List[int]]  # group name -> one view per rank
+Ratio = Union[Mapping[str, float], Sequence[float]]
 
 ACTIVE_POOL_STEPS = 8
 
@@ -92,10 +93,10 @@ class BalancedPairing:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for deck, saved in zip(self._decks.values(), state["decks"], strict=True):
+        for deck, saved in zip(self._decks.values(), state["decks"]):
             deck.load_state_dict(saved)
-        self.shares = dict(zip(self._decks, state["shares"], strict=True))
-        self._owed = dict(zip(self._decks, state["owed"], strict=True))
+        self.shares = dict(zip(self._decks, state["shares"]))
+        self._owed = dict(zip(self._decks, state["owed"]))
 
 
 class RandomPairing:
@@ -158,4 +159,4 @@ def shares_of(ratio: Ratio | None, names: Sequence[str]) -> dict[str, float]:
         raise ValueError(f"ratio needs one weight for each of {list(names)}, found {ratio}")
     if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.max() > 0):
         raise ValueError(f"ratio must be finite, not negative and not all zero, found {ratio}")
-    return dict(zip(names, (weights / weights.sum()).tolist(), strict=True))
+    return dict(zip(names, (weights / weights.sum()).tolist()))

@@ -1,5 +1,7 @@
 """The result of grouping cameras."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -37,7 +39,7 @@ class Regimes:
         """The camera indices of each regime."""
         return {name: np.flatnonzero(self.labels == i) for i, name in enumerate(self.names)}
 
-    def subset(self, indices: Sequence[int] | Ints) -> "Regimes":
+    def subset(self, indices: Sequence[int] | Ints) -> Regimes:
         """The regimes of some cameras, such as the training views. Empty regimes drop out."""
         present, labels = np.unique(self.labels[np.asarray(indices)], return_inverse=True)
         return replace(self, labels=labels, names=tuple(self.names[i] for i in present))

@@ -1,13 +1,16 @@
 """The view sampler."""
 
+from __future__ import annotations
+
 import math
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from numbers import Integral
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, TypeVar
 
 import torch
+from typing_extensions import Literal, get_args  # torch depends on it
 
 from gradsurgery_integrations.cameras.pairings import (
     ActivePairing,
@@ -110,6 +113,17 @@ class AltitudeBalancedSampler:
 
     def __next__(self) -> dict[str, int]:
         return self._own_views(self._advance())
+
+    def upcoming(self, views: int) -> list[int]:
+        """This rank's next `views` views, for reading ahead. The sequence stays as it is.
+
+        Active pairing may yet reorder those that it has not planned.
+        """
+        steps, position = list(self._planned), self._planner.state_dict()
+        while len(steps) * self.views_per_step < views:
+            steps += self._planner.plan()
+        self._planner.load_state_dict(position)
+        return [view for step in steps for view in self._own_views(step).values()][:views]
 
     def __iter__(self) -> Iterator[list[int]]:
         while True:

@@ -1,5 +1,7 @@
 """`split_cameras` and its methods."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Integral

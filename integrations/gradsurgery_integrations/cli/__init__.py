@@ -6,7 +6,9 @@ import argparse
 import pkgutil
 import sys
 from collections.abc import Sequence
-from importlib import metadata, util
+from importlib import util
+
+from gradsurgery_integrations._python import require_trainer_python
 
 COMMANDS = {
     "demo": ("DemoCommand", "Build a small city, train one-view 3DGS and ours, and show both."),
@@ -21,9 +23,14 @@ _SPLAT_EXTRA = (
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return the exit status. Bad input is one line on stderr."""
+    try:
+        require_trainer_python()
+    except ImportError as error:
+        return _fail(str(error))
     arguments = list(sys.argv[1:] if argv is None else argv)
     name = _parser().parse_args(arguments[:1]).command
-    if missing := [module for module in _SPLAT_EXTRA if util.find_spec(module) is None]:
+    missing = [module for module in _SPLAT_EXTRA if util.find_spec(module) is None]
+    if missing:
         return _fail(
             f"`gradsurgery {name}` needs the splat extra (missing: {', '.join(missing)}). "
             'In the gradsurgery checkout, run: pip install ".[splat]"'
@@ -39,6 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
+    from importlib import metadata  # not in Python 3.7, which must get as far as its error
+
     # argparse rather than tyro, so that this much works without the extra.
     parser = argparse.ArgumentParser(
         prog="gradsurgery",

@@ -46,7 +46,7 @@ def view_batches(
         collate_fn=partial(_collate_apart, loader.collate_fn),
         **{name: getattr(loader, name) for name in _LOADER_SETTINGS},
     )
-    return (dict(zip(names, batches, strict=True)) for names, batches in sampler.track(steps))
+    return (dict(zip(names, batches)) for names, batches in sampler.track(steps))
 
 
 def _collate_apart(collate: Callable[[list[Any]], Any], samples: list[Any]) -> list[Any]:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -39,14 +38,16 @@ class StepViews:
         if not self._kept:
             raise RuntimeError("this step has no views: call keep() once per view, after render()")
         for view in self._kept:
-            if missing := [key for key in keys if key not in view]:
+            missing = [key for key in keys if key not in view]
+            if missing:
                 raise ValueError(f"{missing} not among what was kept: {list(view)}")
         return [tuple(view[key] for key in keys) for view in self._kept]
 
     def visible(self) -> Tensor:
         """Which Gaussians any view of this step saw: the mask for `SparseGaussianAdam.step`."""
         masks = [radii > 0 for (radii,) in self.each("radii")]
-        if len(sizes := {len(mask) for mask in masks}) > 1:
+        sizes = {len(mask) for mask in masks}
+        if len(sizes) > 1:
             raise ValueError(
                 f"the views rendered different sets of Gaussians, of sizes {sorted(sizes)}, so "
                 "their radii do not line up; combine the masks that selected them instead"

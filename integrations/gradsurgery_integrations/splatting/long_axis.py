@@ -27,13 +27,15 @@ def long_axis_halves(quats: Tensor, log_scales: Tensor) -> tuple[Tensor, Tensor]
 
 
 @torch.no_grad()
-def split_long_axis(params: Any, optimizers: Any, state: dict[str, Any], mask: Tensor) -> None:
-    """Replace the masked Gaussians by their halves. The arguments are those of gsplat's `split`."""
+def split_long_axis(
+    params: Any, optimizers: Any, state: dict[str, Any], mask: Tensor, **options: Any
+) -> None:
+    """Replace the masked Gaussians by their halves. Arguments are as for gsplat's `duplicate`."""
     from gsplat.strategy.ops import duplicate
 
     offsets, log_scales = long_axis_halves(params["quats"][mask], params["scales"][mask])
     params["scales"][mask] = log_scales
-    duplicate(params, optimizers, state, mask)
+    duplicate(params, optimizers, state, mask, **options)
     parents = mask.nonzero()[:, 0]
     params["means"][parents] += offsets
     params["means"][len(mask) :] -= offsets

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Dict
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 else:
     Strategy = object
 
-Info = dict[str, Any]
+Info = Dict[str, Any]
 
 
 def multi_view(strategy: Any) -> MultiViewStrategy:
@@ -74,9 +74,14 @@ class MultiViewStrategy(Strategy):  # type: ignore[misc]
         **options: Any,
     ) -> None:
         """Add every noted view's statistics, then refine if it is time. `info` is not needed."""
-        gathers_statistics = hasattr(super(), "_update_state")
-        last = self._noted_views()[-1] if gathers_statistics else info
-        super().step_post_backward(params, optimizers, state, step, last, *args, **options)
+        gathers_statistics = "grad2d" in state
+        if gathers_statistics:
+            *earlier, info = self._noted_views()
+            if step < self.refine_stop_iter:
+                self._add_statistics(params, optimizers, state, earlier)
+            if not args:
+                options["packed"] = _is_packed(info)
+        super().step_post_backward(params, optimizers, state, step, info, *args, **options)
         self._views, self._params = (), None
         if gathers_statistics and 0 < step < self.refine_stop_iter and step % self.reset_every == 0:
             # gsplat 1.5.3 never reaches its own reset. Where it does, a second changes nothing.
@@ -84,9 +89,15 @@ class MultiViewStrategy(Strategy):  # type: ignore[misc]
 
             reset_opa(params, optimizers, state, value=2 * self.prune_opa)
 
-    def _update_state(self, params: Any, state: Info, info: Info, packed: bool = False) -> None:
-        for view in self._views:
-            super()._update_state(params, state, view, packed=_is_packed(view))
+    def _add_statistics(self, params: Any, optimizers: Any, state: Info, views: list[Info]) -> None:
+        from gsplat import DefaultStrategy
+
+        # At a step before the first, gsplat's callback only counts. A subclass's might do more.
+        before_start = min(-1, self.refine_start_iter)
+        for view in views:
+            DefaultStrategy.step_post_backward(
+                self, params, optimizers, state, before_start, view, packed=_is_packed(view)
+            )
 
     def _noted_views(self) -> tuple[Info, ...]:
         if not self._views:
@@ -109,7 +120,7 @@ def _blank(base: type) -> Any:
     return object.__new__(_mixed_into(base))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=None)
 def _mixed_into(base: type) -> type:
     # A subclass rather than a proxy, because trainers branch on isinstance(strategy, ...).
     return type(f"MultiView{base.__name__}", (MultiViewStrategy, base), {})

@@ -17,9 +17,7 @@ class Shots:
     rolls: np.ndarray
 
     def __add__(self, other):
-        return Shots(
-            *map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True))
-        )
+        return Shots(*map(np.concatenate, zip(vars(self).values(), vars(other).values())))
 
     def __len__(self):
         return len(self.labels)
@@ -177,4 +175,4 @@ def generate(make, seed):
     """A disguised capture of one kind: its true labels, poses and depths."""
     rng = np.random.default_rng([seed, zlib.crc32(make.__name__.encode())])
     cameras = make(rng)
-    return cameras.labels, *disguised(rng, cameras.poses, cameras.depths)[:2]
+    return (cameras.labels, *disguised(rng, cameras.poses, cameras.depths)[:2])

@@ -35,7 +35,17 @@ def through_a_file(state):
     file = io.BytesIO()
     torch.save(state, file)
     file.seek(0)
-    return torch.load(file, weights_only=True)
+    return torch.load(file, **({"weights_only": True} if torch.__version__ >= "1.13" else {}))
+
+
+@pytest.mark.parametrize("pairing", PAIRINGS)
+def test_upcoming_views_are_the_next_and_change_nothing(pairing):
+    options = {"labels": [0] * 3 + [1] * 6, "pairing": pairing, "rank": 1, "world_size": 2}
+    sampler, twin = (AltitudeBalancedSampler(**options) for _ in range(2))
+    expected = [view for _ in range(20) for view in next(twin).values()]
+    for drawn in range(0, 24, 2):
+        assert sampler.upcoming(7) == expected[drawn : drawn + 7]
+        assert list(next(sampler).values()) == expected[drawn : drawn + 2]
 
 
 def test_a_step_has_one_view_of_each_regime():
@@ -62,7 +72,7 @@ def test_no_view_repeats_early_on_any_rank(pairing, views, ranks):
     options = {"pairing": pairing, "views_per_step": views, "world_size": ranks}
     runs = [draw(sampler_of(rank=rank, **options), 60) for rank in range(ranks)]
     counts = np.zeros(len(LABELS), int)
-    for steps in zip(*runs, strict=True):
+    for steps in zip(*runs):
         assert len({tuple(step) for step in steps}) == 1, "ranks agree on the group names"
         assert len(set(flat(steps))) == views * ranks
         np.add.at(counts, flat(steps), 1)

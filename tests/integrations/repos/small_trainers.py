@@ -1,63 +1,18 @@
 """Small models that treat their optimizer as the Inria family's trainers do."""
 
-from types import SimpleNamespace
-
-import numpy as np
 import torch
 from torch import nn
 
-from gradsurgery_integrations.raster import pixel_counts, rasterization
+from tests.integrations.repos.toy_scene import splat
 
 
-def cameras_of(scene):
-    return [_camera(scene, index, uid) for uid, index in enumerate(scene.train_indices)]
-
-
-def _camera(scene, index, uid):
-    view = scene.views[index]
-    return SimpleNamespace(
-        uid=uid,
-        label="aerial" if "aerial" in view.name else "street",
-        world_view_transform=torch.tensor(np.linalg.inv(view.camera_to_world).T).float(),
-        intrinsics=torch.tensor(view.intrinsics).float(),
-        photo=scene.photo(index).rgb,
-    )
-
-
-def splat(camera, means, sizes, opacities, colors, **options):
-    """Round Gaussians, as the dict that these trainers' `render` gives."""
-    height, width, _ = camera.photo.shape
-    image, _, info = rasterization(
-        means,
-        means.new_tensor([1, 0, 0, 0]).repeat(len(means), 1),
-        sizes.exp().expand(-1, 3),
-        opacities[:, 0].sigmoid(),
-        colors,
-        camera.world_view_transform.T[None],
-        camera.intrinsics[None],
-        width,
-        height,
-        packed=False,
-        **options,
-    )
-    info["means2d"].retain_grad()
+def initial_values(scene):
+    count = len(scene.points)
     return {
-        "image": image[0],
-        "screen": info["means2d"],
-        "radii": info["radii"][0].amax(-1),
-        "pixels": pixel_counts(info)[0],
-        "info": info,
-    }
-
-
-def initial_values(scene, count=300):
-    rows = np.random.default_rng(0).choice(len(scene.points), count, replace=False)
-    means = torch.tensor(scene.points[rows])
-    return {
-        "means": means,
-        "sizes": (0.05 * means.std()).log().repeat(count, 1),
+        "means": scene.points.clone(),
+        "sizes": torch.full((count, 1), -1.2),
         "opacities": torch.zeros(count, 1),
-        "colors": torch.tensor(scene.colors[rows]),
+        "colors": scene.colors.clone(),
     }
 
 
@@ -71,7 +26,7 @@ class MaskedAdam(torch.optim.Adam):
         stepped = [p for g in self.param_groups for p in g["params"] if p.grad is not None]
         hidden = [parameter.detach()[~visible] for parameter in stepped]
         super().step()
-        for parameter, rows in zip(stepped, hidden, strict=True):
+        for parameter, rows in zip(stepped, hidden):
             parameter.data[~visible] = rows
 
 
@@ -80,7 +35,7 @@ class Gaussians:
 
     def __init__(self, scene, adam=torch.optim.Adam, by_pixels=False):
         self.adam, self.by_pixels = adam, by_pixels
-        self.exposure = nn.Parameter(torch.ones(len(scene.train_indices)))
+        self.exposure = nn.Parameter(torch.ones(len(scene.cameras)))
         self.exposure_optimizer = torch.optim.Adam([self.exposure])
         self.set_up(initial_values(scene))
         self.clear_statistics()
@@ -108,7 +63,8 @@ class Gaussians:
 
     def render(self, camera):
         rendered = splat(camera, **self.tensors)
-        return rendered | {
+        return {
+            **rendered,
             "image": rendered["image"] * self.exposure[camera.uid],
             "chosen": torch.ones(len(self.pull), dtype=torch.bool),
         }
@@ -120,7 +76,7 @@ class Gaussians:
 
     def densify(self):
         """Clone the Gaussians pulled hardest, and prune the first few."""
-        clones = (self.pull / self.weight.clamp_min(1) > 1e-4).nonzero()[:, 0]
+        clones = (self.pull / self.weight.clamp_min(1) > 3e-4).nonzero()[:, 0]
         rows = torch.cat([torch.arange(5, len(self.pull)), clones])
         for name in self.tensors:
             self.replace(name, lambda value: value[rows])
@@ -135,7 +91,7 @@ class Gaussians:
         group["params"][0] = self.tensors[name] = nn.Parameter(change(self.tensors[name].detach()))
         if state:
             moments = {key: change(state[key]) for key in ("exp_avg", "exp_avg_sq")}
-            self.optimizer.state[self.tensors[name]] = state | moments
+            self.optimizer.state[self.tensors[name]] = {**state, **moments}
 
 
 class Anchors(Gaussians):
@@ -144,7 +100,7 @@ class Anchors(Gaussians):
     def __init__(self, scene):
         torch.manual_seed(0)
         self.decoder = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 4))
-        self.appearance = nn.Embedding(len(scene.train_indices), 2)
+        self.appearance = nn.Embedding(len(scene.cameras), 2)
         super().__init__(scene)
 
     def other_groups(self):
@@ -159,4 +115,4 @@ class Anchors(Gaussians):
         look = self.appearance.weight[camera.uid].expand(int(chosen.sum()), -1)
         opacities, colors = self.decoder(torch.cat([features[chosen], look], 1)).split([1, 3], 1)
         rendered = splat(camera, means[chosen], sizes[chosen], opacities, colors.sigmoid())
-        return rendered | {"chosen": chosen}
+        return {**rendered, "chosen": chosen}

@@ -4,24 +4,37 @@ from itertools import islice
 
 import pytest
 import torch
-from gsplat import DefaultStrategy
 from torch.optim.lr_scheduler import ExponentialLR
 from torch.utils.data import DataLoader
 
 from gradsurgery import ReconciledOptimizer, available_rules, reconcile
 from gradsurgery_integrations.cameras import AltitudeBalancedSampler
 from gradsurgery_integrations.splatting import multi_view, view_batches
-from tests.integrations.repos.small_trainers import cameras_of, initial_values, loss_of, splat
+from tests.integrations.repos.small_trainers import initial_values, loss_of
+from tests.integrations.repos.toy_scene import FOCAL, HEIGHT, WIDTH, splat
 
 
 @pytest.fixture(scope="module")
-def pair(city):
-    return {camera.label: camera for camera in cameras_of(city)}
+def pair(scene):
+    return {camera.label: camera for camera in scene.cameras}
 
 
-def make_params(city):
-    params = torch.nn.ParameterDict(initial_values(city))
+def make_params(scene):
+    params = torch.nn.ParameterDict(initial_values(scene))
     return params, {name: torch.optim.Adam([p], 0.01, eps=1e-15) for name, p in params.items()}
+
+
+def rasterized(camera, means, sizes, opacities, colors):
+    """As `splat`, but through gsplat's interface, with its `info` and `absgrad`."""
+    pytest.importorskip("numba")
+    from gradsurgery_integrations.raster import rasterization
+
+    quats = torch.ones(len(means), 4)
+    intrinsics = torch.tensor([[FOCAL, 0, WIDTH / 2], [0, FOCAL, HEIGHT / 2], [0, 0, 1]])
+    gaussians = means, quats, sizes.exp().expand(-1, 3), opacities[:, 0].sigmoid(), colors
+    view = camera.world_view_transform.T[None], intrinsics[None], WIDTH, HEIGHT
+    image, _, info = rasterization(*gaussians, *view, packed=False, absgrad=True)
+    return {"image": image[0], "screen": info["means2d"], "info": info}
 
 
 def gradients_of(params, camera):
@@ -29,9 +42,9 @@ def gradients_of(params, camera):
 
 
 @pytest.mark.parametrize("rule", available_rules())
-def test_the_optimizers_state_holds_nothing_of_ours(city, pair, rule):
+def test_the_optimizers_state_holds_nothing_of_ours(scene, pair, rule):
     """gsplat's operations would index any entry that they found there."""
-    params, optimizers = make_params(city)
+    params, optimizers = make_params(scene)
     surgery = ReconciledOptimizer(optimizers, rule)
     surgery.backward({name: loss_of(splat(view, **params), view) for name, view in pair.items()})
     surgery.step()
@@ -41,41 +54,38 @@ def test_the_optimizers_state_holds_nothing_of_ours(city, pair, rule):
         assert not vars(params[name])
 
 
-def test_each_rasterizer_runs_backward_once_and_keeps_its_absgrad(city, pair):
-    params, optimizers = make_params(city)
-    renders = {name: splat(camera, **params, absgrad=True) for name, camera in pair.items()}
+def test_each_rasterizer_runs_backward_once_and_keeps_its_absgrad(scene, pair):
+    params, optimizers = make_params(scene)
+    renders = {name: rasterized(camera, **params) for name, camera in pair.items()}
     passes = []
     for name, rendered in renders.items():
         rendered["screen"].register_hook(lambda _, name=name: passes.append(name))
     ReconciledOptimizer(optimizers).backward({n: loss_of(renders[n], pair[n]) for n in pair})
     assert passes == list(pair)
     for name, camera in pair.items():
-        alone = splat(camera, **params, absgrad=True)
+        alone = rasterized(camera, **params)
         loss_of(alone, camera).backward()
         assert alone["screen"].absgrad.any()
         assert torch.equal(renders[name]["screen"].absgrad, alone["screen"].absgrad)
 
 
-def test_sparse_gradients_cover_the_union_of_the_views(city, pair):
-    params, optimizers = make_params(city)
+def test_sparse_gradients_cover_the_union_of_the_views(scene, pair):
+    params, optimizers = make_params(scene)
     dense = [gradients_of(params, camera) for camera in pair.values()]
     seen = [splat(camera, **params)["radii"] > 0 for camera in pair.values()]
     assert not torch.equal(*seen)
     for number, gradients in ReconciledOptimizer(optimizers).grouped(dense):
-        for parameter, gradient in zip(params.values(), gradients, strict=True):
-            rows = seen[number].nonzero().T
-            parameter.grad = torch.sparse_coo_tensor(
-                rows, gradient[rows[0]], gradient.shape, check_invariants=True
-            )
-    for parameter, expected in zip(params.values(), reconcile(dense), strict=True):
+        for parameter, gradient in zip(params.values(), gradients):
+            parameter.grad = (gradient * seen[number][:, None]).to_sparse(1)
+    for parameter, expected in zip(params.values(), reconcile(dense)):
         assert torch.equal(parameter.grad.coalesce().indices(), (seen[0] | seen[1]).nonzero().T)
         torch.testing.assert_close(parameter.grad.to_dense(), expected, rtol=1e-4, atol=1e-9)
 
 
 @pytest.mark.parametrize("inside", [False, True], ids=["not wrapped", "excluded"])
-def test_per_image_parameters_are_summed(city, pair, inside):
-    params, optimizers = make_params(city)
-    exposure = torch.ones(len(city.train_indices), requires_grad=True)
+def test_per_image_parameters_are_summed(scene, pair, inside):
+    params, optimizers = make_params(scene)
+    exposure = torch.ones(len(scene.cameras), requires_grad=True)
     if inside:
         optimizers["exposure"] = torch.optim.Adam([exposure])
     surgery = ReconciledOptimizer(optimizers, "mgda", exclude=["exposure"] if inside else [])
@@ -89,11 +99,12 @@ def test_per_image_parameters_are_summed(city, pair, inside):
     assert torch.equal(exposure.grad, expected)
 
 
-def test_a_scaler_clipping_and_schedulers_on_each_inner_optimizer(city, pair):
+@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="this torch scales on CUDA only")
+def test_a_scaler_clipping_and_schedulers_on_each_inner_optimizer(scene, pair):
     """As in nerfstudio, which steps only the optimizers that have a gradient."""
 
     def train(backward, scaler):
-        params, optimizers = make_params(city)
+        params, optimizers = make_params(scene)
         unused = torch.ones(3, requires_grad=True)
         optimizers["unused"] = torch.optim.AdamW([unused])
         surgery, schedule = ReconciledOptimizer(optimizers), ExponentialLR(optimizers["means"], 0.5)
@@ -119,27 +130,27 @@ def test_a_scaler_clipping_and_schedulers_on_each_inner_optimizer(city, pair):
 
     def by_hand(params, *_):
         results = reconcile([gradients_of(params, camera) for camera in pair.values()])
-        for parameter, result in zip(params.values(), results, strict=True):
+        for parameter, result in zip(params.values(), results):
             parameter.grad = result
 
     ours = train(grouped, torch.amp.GradScaler("cpu", growth_interval=2))
     torch.testing.assert_close(ours, train(by_hand, torch.amp.GradScaler("cpu", enabled=False)))
 
 
-def test_refinement_runs_once_per_step_when_a_callback_passes_only_the_last_view(city, pair):
+def test_refinement_runs_once_per_step_when_a_callback_passes_only_the_last_view(scene, pair):
     refinements = []
 
-    class Counting(DefaultStrategy):
-        def _grow_gs(self, params, optimizers, state, step):
+    class Counting(pytest.importorskip("gsplat").DefaultStrategy):
+        def _grow_gs(self, params, optimizers, state, step, **options):
             refinements.append((step, state["count"].max().item()))
             return 0, 0
 
-    params, optimizers = make_params(city)
+    params, optimizers = make_params(scene)
     strategy = multi_view(Counting(refine_start_iter=0, refine_every=2, absgrad=True))
     state, surgery = strategy.initialize_state(), ReconciledOptimizer(optimizers)
     for step in range(1, 5):
         for _, camera in surgery.grouped(pair):
-            rendered = splat(camera, **params, absgrad=True)
+            rendered = rasterized(camera, **params)
             strategy.step_pre_backward(params, optimizers, state, step, rendered["info"])
             loss_of(rendered, camera).backward()
         strategy.step_post_backward(params, optimizers, state, step, rendered["info"], packed=False)

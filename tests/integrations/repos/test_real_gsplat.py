@@ -1,18 +1,29 @@
 """A small city trained in each of gsplat's modes. The CPU runs those that need no CUDA kernel."""
 
-import gsplat
 import numpy as np
 import pytest
 import torch
 
-from examples.train_gsplat import create_splats, evaluate, extent_of, learning_rates, render
 from gradsurgery import ReconciledOptimizer
 from gradsurgery_integrations.cameras import AltitudeBalancedSampler
-from gradsurgery_integrations.losses import photometric_loss
 from gradsurgery_integrations.splatting import multi_view
+
+gsplat = pytest.importorskip("gsplat")
+pytest.importorskip("pycolmap")
+
+from examples import train_gsplat as example  # noqa: E402
+from gradsurgery_integrations.city import write_city  # noqa: E402
+from gradsurgery_integrations.losses import photometric_loss  # noqa: E402
+from gradsurgery_integrations.scenes import load_scene  # noqa: E402
 
 STEPS = 60
 REFINEMENT = {"refine_start_iter": 5, "refine_every": 10, "refine_stop_iter": 25}
+
+
+@pytest.fixture(scope="module")
+def city(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("city")
+    return load_scene(write_city(folder, width=48, height=32, aerial_views=24, street_views=16))
 
 
 def selective_adam(groups):
@@ -51,26 +62,26 @@ def check_training(
     scene, device, strategy, adam=torch.optim.Adam, take_step=plain_step, scope=None, **mode
 ):
     torch.manual_seed(0)
-    splats = create_splats(scene, str(device))
+    splats = example.create_splats(scene, str(device))
     optimizers = {
         name: adam([{"params": [splats[name]], "lr": lr, "eps": 1e-15}])
-        for name, lr in learning_rates(scene).items()
+        for name, lr in example.learning_rates(scene).items()
     }
     optimizer = ReconciledOptimizer(optimizers, scope=scope)
     strategy = multi_view(strategy)
     strategy.check_sanity(splats, optimizers)
     if isinstance(strategy, gsplat.MCMCStrategy):
         # Its noise is tuned to scenes of unit size, and grows with the variance of a Gaussian.
-        state, options = strategy.initialize_state(), {"lr": 1.6e-4 / extent_of(scene)}
+        state, options = strategy.initialize_state(), {"lr": 1.6e-4 / example.extent_of(scene)}
     else:
-        state, options = strategy.initialize_state(extent_of(scene)), {}
+        state, options = strategy.initialize_state(example.extent_of(scene)), {}
     training = scene.train_indices
     sampler = AltitudeBalancedSampler(labels=["aerial" in scene.views[i].name for i in training])
-    count, before = len(splats["means"]), evaluate(scene, splats)
+    count, before = len(splats["means"]), example.evaluate(scene, splats)
 
     for step in range(STEPS):
         for _, drawn in optimizer.grouped(next(sampler)):
-            image, info = render(splats, scene.views[training[drawn]], **mode)
+            image, info = example.render(splats, scene.views[training[drawn]], **mode)
             strategy.step_pre_backward(splats, optimizers, state, step, info)
             photometric_loss(image, scene.photo(training[drawn]).rgb.to(device)).backward()
         if mode.get("sparse_grad"):
@@ -79,7 +90,7 @@ def check_training(
         optimizer.zero_grad()
         strategy.step_post_backward(splats, optimizers, state, step, info, **options)
 
-    after = evaluate(scene, splats)
+    after = example.evaluate(scene, splats)
     assert len(splats["means"]) > count
     assert all(value.isfinite().all() for value in splats.values())
     assert np.mean([after[regime] - before[regime] for regime in before]) > 1, (before, after)

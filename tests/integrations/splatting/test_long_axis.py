@@ -1,12 +1,13 @@
+import pytest
 import torch
-from gsplat.utils import normalized_quat_to_rotmat
-from torch.nn.functional import normalize
+from scipy.spatial.transform import Rotation
 
 from gradsurgery_integrations.splatting import long_axis_halves, split_long_axis
 
 
 def covariances(quats, log_scales):
-    axes = normalized_quat_to_rotmat(normalize(quats)) * log_scales.exp()[:, None, :]
+    rotations = Rotation.from_quat(quats.roll(-1, dims=1).numpy()).as_matrix()
+    axes = torch.from_numpy(rotations) * log_scales.exp()[:, None, :]
     return axes @ axes.mT
 
 
@@ -20,6 +21,7 @@ def test_the_halves_keep_the_covariance_and_lie_along_the_longest_axis():
 
 
 def stepped_model(device):
+    pytest.importorskip("gsplat")
     shapes = {"means": (5, 3), "scales": (5, 3), "quats": (5, 4), "opacities": (5,)}
     params = torch.nn.ParameterDict({k: torch.randn(v, device=device) for k, v in shapes.items()})
     optimizers = {name: torch.optim.Adam([value]) for name, value in params.items()}

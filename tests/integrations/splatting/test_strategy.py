@@ -5,11 +5,15 @@ import sys
 
 import pytest
 import torch
-from gsplat import DefaultStrategy, MCMCStrategy
 
 from gradsurgery import ReconciledOptimizer
-from gradsurgery_integrations.raster import rasterization
 from gradsurgery_integrations.splatting import multi_view
+
+gsplat = pytest.importorskip("gsplat")
+DefaultStrategy, MCMCStrategy = gsplat.DefaultStrategy, gsplat.MCMCStrategy
+pytest.importorskip("numba")
+
+from gradsurgery_integrations.raster import rasterization  # noqa: E402
 
 
 def make_splats(count=40, device="cpu"):
@@ -130,6 +134,23 @@ def test_opacity_is_reset_on_schedule(step, reset):
     assert params["opacities"].sigmoid().max().item() == pytest.approx(0.01 if reset else 0.5)
 
 
+def test_a_subclass_is_called_once_per_step_with_the_trainers_options():
+    calls = []
+
+    class Logging(DefaultStrategy):
+        def step_post_backward(self, params, optimizers, state, step, info, packed, scene):
+            calls.append((step, scene))
+            super().step_post_backward(params, optimizers, state, step, info, packed)
+
+    params, optimizers = make_splats()
+    strategy = multi_view(Logging())
+    state = strategy.initialize_state()
+    watch_views(strategy, params, optimizers, state)
+    strategy.step_post_backward(params, optimizers, state, 1, scene="theirs")
+    assert calls == [(1, "theirs")]
+    assert state["count"].max() == 2
+
+
 def test_views_of_a_skipped_step_are_dropped():
     params, optimizers = make_splats()
     strategy = multi_view(DefaultStrategy())
@@ -153,7 +174,7 @@ def test_mcmc_adds_noise_once_per_step(monkeypatch):
     infos = watch_views(strategy, params, optimizers, state)
     assert strategy.visible().sum() > (infos[-1]["radii"] > 0).all(-1).sum()
     strategy.step_post_backward(params, optimizers, state, step=1, info=infos[-1], lr=0.5)
-    assert [noise["scaler"] for noise in noises] == [5]
+    assert [noise.get("scaler", noise.get("noise_scale")) for noise in noises] == [5]
 
 
 @pytest.mark.gpu

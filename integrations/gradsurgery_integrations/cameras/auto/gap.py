@@ -1,5 +1,7 @@
 """A division of the cameras into a lower and an upper layer, and how clear it is."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -80,7 +82,7 @@ class Gap:
         """A floor is fitted to the cameras, so it flatters their thinness."""
         return self.clarity / (1 if self.height.floor is None else 3)
 
-    def flipped(self) -> "Gap":
+    def flipped(self) -> Gap:
         return Gap(Height(-self.height.up, self.height.floor), -self.heights, -self.cut)
 
 

@@ -1,5 +1,7 @@
 """Evidence about a gap, from the positions of the cameras on both sides of it."""
 
+from __future__ import annotations
+
 import numpy as np
 
 from gradsurgery_integrations.cameras.auto.gap import Gap
@@ -32,7 +34,7 @@ def _lower_evidence(gap: Gap, fitted: int) -> float:
     top = np.median(lower) + reach
     inside = int((np.abs(lower - np.median(lower)) <= reach).sum()) - fitted
     best = 0.0
-    for ceiling in np.quantile(upper, [0, 0.1, 0.25], method="lower"):
+    for ceiling in np.sort(upper)[[int(share * (len(upper) - 1)) for share in (0, 0.1, 0.25)]]:
         between = int(((gap.heights > top) & (gap.heights < ceiling)).sum())
         margin = (ceiling - top) / (2 * reach)  # in layer thicknesses
         if inside > 0 and margin >= 1 and inside * margin > 5 * between:
@@ -77,7 +79,7 @@ def steepness(positions: Floats, gap: Gap) -> float:
 def looks_right_way_up(positions: Floats, gap: Gap) -> bool:
     """Cameras near the scene cover less ground, stand closer together and keep to one height."""
     looks = []
-    for members, thickness in zip((~gap.above, gap.above), gap.thicknesses, strict=True):
+    for members, thickness in zip((~gap.above, gap.above), gap.thicknesses):
         layer = positions[members] / gap.rise
         sizes = np.array([*extents(layer)[1:], spacing(layer), thickness])
         looks.append(np.log(sizes + _LOOK_FLOORS) @ _LOOK_WEIGHTS)

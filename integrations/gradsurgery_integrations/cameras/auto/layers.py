@@ -1,5 +1,7 @@
 """The test of whether a gap in height divides cameras near a scene from cameras far above it."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import numpy as np
@@ -70,7 +72,8 @@ def _clearest(capture: CaptureGeometry, up: Floats | None = None) -> Layers | No
 
 def _right_way_up(capture: CaptureGeometry, gap: Gap) -> Gap:
     """By how the cameras are held, else by their depths, else by the look of the layers."""
-    if capture.axes is not None and abs(vote := lean(capture.axes, gap.height.up)) > 0.3:
+    vote = 0.0 if capture.axes is None else lean(capture.axes, gap.height.up)
+    if abs(vote) > 0.3:
         right = vote > 0
     elif capture.depths is not None:
         right = bool(np.median(capture.depths[gap.above]) > np.median(capture.depths[~gap.above]))

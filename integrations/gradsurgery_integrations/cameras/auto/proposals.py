@@ -1,5 +1,7 @@
 """Proposals for dividing cameras into a lower and an upper layer, in any direction."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 
 import numpy as np
@@ -140,7 +142,7 @@ def _tilted(gap: Gap, positions: Floats) -> Gap:
     for _ in range(3):
         scatter, centres = 1e-4 * gap.rise**2 * np.eye(3), []
         for members, heights, thickness in zip(
-            (~gap.above, gap.above), gap.layers, gap.thicknesses, strict=True
+            (~gap.above, gap.above), gap.layers, gap.thicknesses
         ):
             scale = float(doubted(np.array(thickness), np.array(len(heights))))
             core = positions[members][np.abs(heights - np.median(heights)) <= 3 * scale * gap.rise]

@@ -1,5 +1,7 @@
 """Regimes without labels: layers of height first, then modes of viewing distance."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import NamedTuple
 

@@ -1,5 +1,7 @@
 """Poses from the camera objects of other trainers, recognised by their attributes."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 

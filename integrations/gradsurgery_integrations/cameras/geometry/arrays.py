@@ -1,14 +1,20 @@
 """Array conversion and the small robust statistics that the package shares."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-Floats = NDArray[np.floating[Any]]
-Ints = NDArray[np.integer[Any]]
-Mask = NDArray[np.bool_]
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    Floats = NDArray[np.floating[Any]]
+    Ints = NDArray[np.integer[Any]]
+    Mask = NDArray[np.bool_]
+else:  # old NumPy cannot subscript its types
+    Floats = Ints = Mask = np.ndarray
 
 
 def as_floats(values: Any, what: str) -> Floats:

@@ -1,5 +1,7 @@
 """The checked geometry of a capture."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +23,7 @@ class CaptureGeometry:
     def __len__(self) -> int:
         return len(self.positions)
 
-    def subset(self, chosen: Ints | Mask) -> "CaptureGeometry":
+    def subset(self, chosen: Ints | Mask) -> CaptureGeometry:
         axes = None if self.axes is None else self.axes[chosen]
         depths = None if self.depths is None else self.depths[chosen]
         return CaptureGeometry(self.positions[chosen], axes, depths, self.points)

@@ -1,5 +1,7 @@
 """Clusters in the values of one quantity, as ranks: 0 is the lowest cluster."""
 
+from __future__ import annotations
+
 import numpy as np
 
 from gradsurgery_integrations.cameras.geometry.arrays import Floats, Ints, sample_indices, spread

@@ -1,5 +1,7 @@
 """Viewing distances: how far each camera is from what it looks at."""
 
+from __future__ import annotations
+
 import numpy as np
 
 from gradsurgery_integrations.cameras.geometry.arrays import (

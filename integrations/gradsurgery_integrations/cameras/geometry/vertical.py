@@ -1,5 +1,9 @@
 """The direction of up, in a world that does not say which it is."""
 
+from __future__ import annotations
+
+import math
+
 import numpy as np
 
 from gradsurgery_integrations.cameras.geometry.arrays import Floats, sample_indices, unit
@@ -63,7 +67,8 @@ def _core(positions: Floats) -> Floats:
         scatter = np.cov(core.T, bias=True)
         precision = np.linalg.pinv(scatter + 1e-9 * np.trace(scatter) * np.eye(len(scatter)))
         remoteness = ((offsets @ precision) * offsets).sum(axis=1)
-        core = positions[remoteness <= np.quantile(remoteness, 0.9, method="higher") * (1 + 1e-6)]
+        limit = np.sort(remoteness)[math.ceil(0.9 * (len(remoteness) - 1))]
+        core = positions[remoteness <= limit * (1 + 1e-6)]
     return core
 
 

@@ -63,7 +63,7 @@ def limit_backdrop(offsets: Tensor, log_scales: Tensor, extent: float) -> None:
     the cameras' centre, and `extent` is the cameras' radius.
     """
     distances = offsets.norm(dim=1, keepdim=True)
-    limits = torch.where(distances > 2 * extent, (_MAX_WIDTH * distances).log(), math.inf)
+    limits = (_MAX_WIDTH * distances).log().masked_fill_(~(distances > 2 * extent), math.inf)
     log_scales.clamp_(max=limits)
 
 
