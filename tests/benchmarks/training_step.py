@@ -7,7 +7,7 @@ use every harmonic and include sampling, loss, reconciling, Adam, statistics and
 """
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -61,13 +61,13 @@ class Benchmark:
 def grow_to_cap(trainer, gaussians):
     """Skip ahead to where all harmonics are in use, and let whatever is seen densify."""
     trainer.steps = trainer.schedule.scaled(3_000)
-    strategy = trainer.backbone.strategy
-    stock = strategy.grow_grad2d, strategy.refine_every
+    stock = trainer.backbone.strategy
     trainer.train_until(100)
-    strategy.grow_grad2d, strategy.refine_every = 0.0, 10
+    every_ten_steps = replace(trainer.schedule, renders=200, views_per_step=1)
+    trainer.backbone.strategy = replace(stock, schedule=every_ten_steps, min_gradient=0.0)
     while trainer.backbone.gaussians < 0.99 * gaussians and trainer.renders < 1_000:
         trainer.train_until(trainer.renders + 10)
-    strategy.grow_grad2d, strategy.refine_every = stock
+    trainer.backbone.strategy = stock
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.functional import pad
 
-from gradsurgery_integrations.splatting import Seeds, limit_backdrop, multi_view
+from gradsurgery_integrations.splatting import Seeds, limit_backdrop
 from gradsurgery_integrations.training.backbones import parts
 from gradsurgery_integrations.training.backbones.camera import Camera
 from gradsurgery_integrations.training.backbones.capped_strategy import CappedStrategy
@@ -27,7 +27,7 @@ class Vanilla:
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        schedule, seeds = setup.schedule, _seeds(setup)
+        seeds = _seeds(setup)
         count = len(seeds.points)
         initial = {
             "means": seeds.points.clone(),
@@ -40,18 +40,14 @@ class Vanilla:
         }
         self.params = {name: Parameter(value) for name, value in initial.items()}
         self.optimizers = {name: parts.adam([value]) for name, value in self.params.items()}
-        self.strategy = multi_view(
-            self.strategy_class(
-                refine_start_iter=schedule.refine_start,
-                refine_stop_iter=schedule.refine_stop,
-                refine_every=schedule.refine_every,
-                reset_every=schedule.reset_every,
-                prune_scale3d=0.1 if setup.recipe.prune_large else math.inf,
-                max_gaussians=setup.max_gaussians,
-                long_axis=setup.recipe.long_axis_split,
-            )
+        self.strategy = self.strategy_class(
+            setup.schedule,
+            setup.max_gaussians,
+            long_axis=setup.recipe.long_axis_split,
+            max_size=0.1 if setup.recipe.prune_large else math.inf,
         )
-        self.statistics: dict[str, Any] = self.strategy.initialize_state()
+        self.statistics: dict[str, Any] = {}
+        self._watched: list[dict[str, Any]] = []
 
     @property
     def gaussians(self) -> int:
@@ -86,16 +82,18 @@ class Vanilla:
         )
 
     def watch(self, rendering: Rendering, step: int) -> None:
-        if step < self.strategy.refine_stop_iter:
-            self.strategy.step_pre_backward(
-                self.params, self.optimizers, self.statistics, step, rendering.info
-            )
+        if step < self.setup.schedule.refine_stop:
+            rendering.info["means2d"].retain_grad()
+            self._watched.append(rendering.info)
 
     def after_step(self, step: int) -> None:
         if self.setup.recipe.backdrop:
             limit_backdrop(self.params["means"], self.params["scales"], extent=1.0)
-        if step < self.strategy.refine_stop_iter:
-            self.strategy.step_post_backward(self.params, self.optimizers, self.statistics, step)
+        for info in self._watched:
+            self.strategy.add_view(self.statistics, info)
+        self._watched.clear()
+        if step < self.setup.schedule.refine_stop:
+            self.strategy.refine(self.params, self.optimizers, self.statistics, step)
         degree = min(self.setup.schedule.sh_degree(step + 1), self.setup.recipe.sh_degree)
         if degree > self.sh_degree:
             self._widen_harmonics(degree)

@@ -5,6 +5,9 @@ from gradsurgery_integrations.raster import pixel_counts
 from gradsurgery_integrations.training.backbones import parts
 from gradsurgery_integrations.training.backbones.camera import Camera
 from gradsurgery_integrations.training.backbones.pixel import PixelStrategy
+from gradsurgery_integrations.training.recipes.schedule import Schedule
+
+STRATEGY = PixelStrategy(Schedule(100, 1), max_gaussians=100)
 
 
 def view_of(means, device):
@@ -21,11 +24,10 @@ def view_of(means, device):
 
 
 def test_views_count_by_the_pixels_a_gaussian_covers(device):
-    strategy = PixelStrategy()
-    state = strategy.initialize_state()
+    state = {}
     views = [view_of([position], device) for position in ([0, 0, 0.5], [0.6, 0, 1.0])]
     for info in views:
-        strategy._update_state(None, state, info)
+        STRATEGY.add_view(state, info)
     norms = [parts.screen_gradients(info).item() for info in views]
     pixels = [pixel_counts(info).item() for info in views]
     assert pixels[0] > 10 * pixels[1] > 0
@@ -37,7 +39,7 @@ def test_gradients_near_the_camera_are_damped_and_culled_ones_are_zero(device):
     info = view_of([[0, 0, 0.185], [0, 0, 2.0], [0, 0, -1.0]], device)
     info["depths"] = info["depths"].detach().clone()
     info["depths"][0, 2] = torch.nan  # as gsplat may leave it
-    sums, pixels = PixelStrategy().view_statistics(info)
+    sums, pixels = STRATEGY.view_statistics(info)
     undamped = parts.screen_gradients(info) * pixels
     assert (sums / undamped)[:2].tolist() == pytest.approx([0.25, 1])
     assert sums[2] == pixels[2] == 0
