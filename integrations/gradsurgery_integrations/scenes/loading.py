@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradsurgery_integrations.scenes.layouts import read_capture
-from gradsurgery_integrations.scenes.photos import PhotoSource, PhotoStore, Picture
+from gradsurgery_integrations.scenes.photos import PhotoSource
 from gradsurgery_integrations.scenes.raw.capture import LARGEST_COORDINATE, Shot
 from gradsurgery_integrations.scenes.raw.image_files import ImageFile, existing, find_image, measure
 from gradsurgery_integrations.scenes.raw.lens import Lens
 from gradsurgery_integrations.scenes.scene import Scene, View
+from gradsurgery_integrations.scenes.store import PhotoStore
 
 _ROTATION_TOLERANCE = 0.02  # lets through matrices that were saved with two decimals
 _FAR_FROM_ORIGIN = 1000  # in scene radii; beyond it float32 cannot resolve a pixel
@@ -110,12 +111,12 @@ def _photo_sources(shots: list[Shot], downscale: float) -> list[PhotoSource]:
 
 
 def _source(shot: Shot, file: ImageFile, downscale: float) -> PhotoSource:
-    size, rotate = measure(file.path, shot.lens)
-    lens = _reduced(shot.lens.resized(size), downscale / file.reduction)
+    image = measure(file.path, shot.lens)
+    lens = _reduced(shot.lens.resized(image.size), downscale / file.reduction)
     mask = None
     if shot.mask:
         path = existing(shot.folder, shot.mask)
         if path is None:
             raise FileNotFoundError(f"{shot.folder / shot.mask}: mask of {shot.name} not found")
-        mask = Picture(path, measure(path, shot.lens)[1])
-    return PhotoSource(Picture(file.path, rotate), mask, lens)
+        mask = measure(path, shot.lens)
+    return PhotoSource(image, mask, lens)

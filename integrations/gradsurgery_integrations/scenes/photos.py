@@ -1,6 +1,5 @@
 """Photos, decoded, resized and undistorted when they are asked for."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from gradsurgery_integrations.scenes.raw.image_files import open_image
+from gradsurgery_integrations.scenes.raw.image_files import Picture, has_alpha, open_image
 from gradsurgery_integrations.scenes.raw.lens import Lens, Size, sampling_grid
 
 
@@ -25,14 +24,6 @@ class Photo:
 
 
 @dataclass(frozen=True)
-class Picture:
-    """An image file, and whether its EXIF rotation applies."""
-
-    path: str
-    rotate: bool
-
-
-@dataclass(frozen=True)
 class PhotoSource:
     """The files and the lens that a photo is made from."""
 
@@ -40,40 +31,17 @@ class PhotoSource:
     mask: Picture | None
     lens: Lens  # at the size of the result
 
-
-_Stored = tuple[torch.Tensor, torch.Tensor | None]  # H x W x (3 or 4) bytes, and the mask
-
-
-class PhotoStore:
-    """A cache of decoded photos, a byte per channel, of up to `cache_bytes`.
-
-    Nothing is evicted. Training sees every view before it repeats one, which would push each
-    photo out of a least-recently-used cache just before it is needed again.
-    """
-
-    def __init__(self, sources: Sequence[PhotoSource], cache_bytes: int) -> None:
-        self._sources = sources
-        self._free_bytes = cache_bytes
-        self._cache: dict[int, _Stored] = {}
-
-    def __getitem__(self, index: int) -> Photo:
-        pixels, mask = self._cache.get(index) or self._load(index)
-        return Photo(
-            rgb=pixels[..., :3].float().div_(255),
-            alpha=pixels[..., 3].float().div_(255) if pixels.shape[2] == 4 else None,
-            mask=None if mask is None else mask.clone(),
-        )
-
-    def _load(self, index: int) -> _Stored:
-        pixels, mask = stored = _decode(self._sources[index])
-        size = pixels.numel() + (0 if mask is None else mask.numel())
-        if size <= self._free_bytes:
-            self._free_bytes -= size
-            self._cache[index] = stored
-        return stored
+    @property
+    def most_bytes(self) -> int:
+        """The size once decoded, unless the alpha channel or the mask turns out to hide nothing."""
+        has_mask = self.mask is not None or self.lens.is_distorted
+        return int(self.lens.width * self.lens.height) * (3 + self.image.has_alpha + has_mask)
 
 
-def _decode(source: PhotoSource) -> _Stored:
+PhotoBytes = tuple[torch.Tensor, torch.Tensor | None]  # H x W x (3 or 4) bytes, and the mask
+
+
+def decode(source: PhotoSource) -> PhotoBytes:
     size = int(source.lens.width), int(source.lens.height)
     pixels = torch.from_numpy(_read_pixels(source.image, size))
     mask = torch.from_numpy(_read_mask(source.mask, size)) if source.mask else None
@@ -98,7 +66,7 @@ def _to_bytes(image: Image.Image) -> Image.Image:
         raise ValueError("floating-point pixels have no fixed white; save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to 255
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    if "transparency" in image.info or image.mode.endswith(("A", "a")):
+    if has_alpha(image):
         image = image.convert("RGBA")
         if image.getchannel("A").getextrema()[0] != 255:
             return image
@@ -121,7 +89,7 @@ def _read_mask(picture: Picture, size: Size) -> NDArray[np.bool_]:
     return np.asarray(np.array(keep.resize(size, Image.Resampling.BOX)) == 255)
 
 
-def _undistort(pixels: torch.Tensor, mask: torch.Tensor | None, lens: Lens) -> _Stored:
+def _undistort(pixels: torch.Tensor, mask: torch.Tensor | None, lens: Lens) -> PhotoBytes:
     grid = sampling_grid(lens)
 
     def warp(planes: torch.Tensor) -> torch.Tensor:

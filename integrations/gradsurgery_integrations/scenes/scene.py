@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from gradsurgery_integrations.scenes.photos import Photo, PhotoStore
+from gradsurgery_integrations.scenes.photos import Photo, PhotoSource
+from gradsurgery_integrations.scenes.store import PhotoStore
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,11 +58,19 @@ class Scene:
     def test_indices(self) -> list[int]:
         return [index for index, view in enumerate(self.views) if view.is_test]
 
+    @property
+    def sources(self) -> Sequence[PhotoSource]:
+        """The files and the lens of each view's photo."""
+        return self._store().sources
+
     def photo(self, index: int) -> Photo:
         """The picture of `views[index]`, in tensors that the caller may change."""
+        return self._store()[index]
+
+    def _store(self) -> PhotoStore:
         if self.photos is None:
             raise ValueError("this scene has no photos: load it with with_images=True")
-        return self.photos[index]
+        return self.photos
 
     def __repr__(self) -> str:
         return (

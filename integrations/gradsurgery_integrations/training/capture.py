@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
+from collections.abc import Mapping
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from gradsurgery_integrations.cameras import Regimes
 from gradsurgery_integrations.scene_regimes import split_scene
 from gradsurgery_integrations.scenes import load_scene
+from gradsurgery_integrations.scenes.fingerprints import fingerprint, source_fingerprints
+from gradsurgery_integrations.scenes.store import PhotoStore
 from gradsurgery_integrations.training.backbones.camera import Camera, Frame
-from gradsurgery_integrations.training.photos import DevicePhotos
 from gradsurgery_integrations.training.recipes import require
 from gradsurgery_integrations.training.settings import DataOptions
 
@@ -28,12 +29,16 @@ class Capture:
 
     def __init__(self, path: Path, options: DataOptions) -> None:
         require("cache_gb", options.cache_gb, options.cache_gb >= 0, "at least 0")
+        if options.train_on_all and options.validation:
+            raise ValueError("train_on_all and validation contradict each other: pass one of them")
         self.path, self.options = path, options
         self.device = choose_device(options.device)
-        self.scene = load_scene(path, downscale=options.downscale)
+        self.scene = load_scene(path, downscale=options.downscale, cache_bytes=0)
         self._splits: dict[str, Regimes] = {}
         self.train = [int(index) for index in self.scene.train_indices]
         self.scored = [int(index) for index in self.scene.test_indices]
+        if options.train_on_all:
+            self.train, self.scored = sorted(self.train + self.scored), []
         self._require_views()
         self.regimes = self.split(options.score_grouping)
         if options.validation:
@@ -43,7 +48,12 @@ class Capture:
             self.scene.poses[self.train, :3, 3], self.scene.points.astype(np.float64)
         )
         self.cameras = [Camera.of(view, self.frame, self.device) for view in self.scene.views]
-        self.photos = DevicePhotos(self.scene, self.device, options.cache_gb * 1e9)
+        self.photos = PhotoStore(self.scene.sources, options.cache_gb * 1e9, self.device)
+
+    def as_started(self, saved: Mapping[str, Any]) -> Capture:
+        """This capture, or a new one if the run with the `saved` settings read it otherwise."""
+        options = self.options.as_started(saved)
+        return self if options == self.options else Capture(self.path, options)
 
     @property
     def background(self) -> float:
@@ -65,7 +75,7 @@ class Capture:
     def identity(self) -> dict[str, Any]:
         """What must stay the same for results to be continued or compared. Moving it is fine."""
         views = self.scene.views
-        scene = _fingerprint(
+        scene = fingerprint(
             self.scene.points,
             self.scene.poses.astype(np.float32),
             np.array([(view.name, view.is_test) for view in views]),
@@ -74,14 +84,19 @@ class Capture:
         del options["device"], options["cache_gb"]
         return {
             "scene": scene,
+            **self._source_fingerprints,
             **options,
             "score_labels": self.labels_id(self.options.score_grouping),
         }
 
+    @cached_property
+    def _source_fingerprints(self) -> dict[str, str]:
+        return source_fingerprints(self.scene.sources)
+
     def labels_id(self, grouping: str) -> str:
         """A grouping can name a file, whose contents may change under the same name."""
         regimes = self.split(grouping)
-        return _fingerprint(np.array(regimes.names)[regimes.labels])
+        return fingerprint(np.array(regimes.names)[regimes.labels])
 
     def _hold_out_validation(self) -> None:
         held_out: list[int] = []
@@ -94,15 +109,11 @@ class Capture:
         self.train = sorted(set(self.train) - set(held_out))
 
     def _require_views(self) -> None:
-        if len(self.train) < 2 or not self.scored:
+        if len(self.train) < 2 or not (self.scored or self.options.train_on_all):
             raise ValueError(
                 f"{self.path} has too few cameras: {len(self.train)} to train on and "
                 f"{len(self.scored)} to score, where at least 2 and 1 are needed"
             )
-
-
-def _fingerprint(*arrays: NDArray[Any]) -> str:
-    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:12]
 
 
 def choose_device(name: str) -> torch.device:

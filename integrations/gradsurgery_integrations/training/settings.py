@@ -1,12 +1,15 @@
 """Everything that decides a run's result."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
+
+import tyro
 
 from gradsurgery_integrations.training.recipes import RECIPES, Recipe, require
 
 DEFAULT_CAPS = {"cpu": 30_000, "cuda": 3_000_000}
+FIRST_SCENE_RULES, SCENE_RULES = 1, 2
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,8 @@ class DataOptions:
     """Shrink the images by this factor."""
     validation: bool = False
     """For tuning: hold out every 8th training view and score on those, not on the test views."""
+    train_on_all: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Train on every photo and hold none out. There are then no scores."""
     score_grouping: str = "auto"
     """The regimes that metrics are reported by, whatever the recipe's grouping."""
     background: Literal["black", "white"] = "black"
@@ -25,6 +30,12 @@ class DataOptions:
     """cpu, cuda or cuda:N. auto takes a GPU if there is one."""
     cache_gb: float = 4.0
     """Most memory to spend on keeping photos on the device."""
+    scene_rules: tyro.conf.Suppress[int] = SCENE_RULES
+    """Which release's choice of model, photo size, extent and near plane applies."""
+
+    def as_started(self, saved: Mapping[str, Any]) -> "DataOptions":
+        """These options, reading the scene as the run with the `saved` settings read it."""
+        return replace(self, scene_rules=saved.get("scene_rules", FIRST_SCENE_RULES))
 
 
 @dataclass(frozen=True)

@@ -145,17 +145,6 @@ def test_masks_are_found_and_reduced(tmp_path, name, white):
     )
 
 
-def test_cache_stays_within_its_bytes_and_callers_cannot_spoil_it(tmp_path):
-    scene = load_scene(write_colmap_scene(tmp_path), cache_bytes=3 * 32 * 24 * 3)
-    for index in range(12):
-        scene.photo(index).rgb.zero_()
-    shutil.rmtree(tmp_path / "images")
-    assert all(photo_error(scene, index) < 0.01 for index in range(3))
-    for index in range(3, 12):
-        with pytest.raises(FileNotFoundError):
-            scene.photo(index)
-
-
 def test_missing_images_are_reported_before_training(tmp_path):
     write_colmap_scene(tmp_path)
     for name in ("far_03.png", "near_01.png"):

@@ -4,10 +4,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from gradsurgery import available_rules
 from gradsurgery_integrations.training.evaluation import evaluate
-from gradsurgery_integrations.training.photos import DevicePhotos
 from gradsurgery_integrations.training.recipes import RECIPES
 from gradsurgery_integrations.training.recipes.schedule import Schedule
 from tests.integrations.training.tiny_scene import assert_same_model, load, short_run, write_scene
@@ -109,9 +109,10 @@ def test_unusual_scenes_train(tmp_path, kind, device):
 
 def test_masked_pixels_are_neither_learnt_nor_scored(tmp_path):
     captures = [load(write_scene(tmp_path / name, masks=True)) for name in "ab"]
-    for index in range(18):
-        photo = captures[1].photos[index]
-        photo.rgb[~photo.mask] = 1
+    for path in tmp_path.glob("b/images/*"):
+        pixels = np.array(Image.open(path))
+        pixels[:, :6] = 255
+        Image.fromarray(pixels).save(path)
     first, second = (short_run(capture, renders=10).finish() for capture in captures)
     assert (first["psnr"], first["ssim"]) == (second["psnr"], second["ssim"])
 
@@ -126,12 +127,6 @@ def test_validation_views_come_from_the_training_views_of_every_regime(scene, ca
     tuning = load(scene, validation=True)
     assert sorted(tuning.train + tuning.scored) == capture.train
     assert list(tuning.by_regime(tuning.scored)) == ["near", "far"]
-
-
-def test_the_photo_cache_keeps_to_its_bound(capture):
-    photos = DevicePhotos(capture.scene, torch.device("cpu"), max_bytes=2.5 * 24 * 16 * 3 * 4)
-    photos.preload(capture.train)
-    assert sum(photos[index] is photos[index] for index in capture.train) == 2
 
 
 @pytest.mark.parametrize("name", ["vanilla", "two_view", "crossgrad"])
@@ -176,10 +171,10 @@ def test_the_backdrop_cannot_grow_around_the_cameras(capture):
     assert widths[distant].max().item() == pytest.approx(0.2)
 
 
-def test_seeds_come_from_training_photos_only(scene, capture):
-    spoiled = load(scene)
+def test_seeds_come_from_training_photos_only(tmp_path, capture):
+    spoiled = load(write_scene(tmp_path))
     for index in spoiled.scored:
-        spoiled.photos[index].rgb.zero_()
+        Image.new("RGB", (24, 16)).save(spoiled.scene.sources[index].image.path)
     assert_same_model(short_run(capture), short_run(spoiled))
 
 

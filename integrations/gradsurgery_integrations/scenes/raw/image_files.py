@@ -25,6 +25,20 @@ class ImageFile:
     reduction: int  # N for a file in images_N
 
 
+@dataclass(frozen=True)
+class Picture:
+    """An image file whose header has been read."""
+
+    path: str
+    size: Size  # once rotated
+    rotate: bool  # whether its EXIF rotation applies
+    has_alpha: bool
+
+
+def has_alpha(image: Image.Image) -> bool:
+    return "transparency" in image.info or image.mode.endswith(("A", "a"))
+
+
 @contextmanager
 def open_image(path: str) -> Iterator[Image.Image]:
     """Open an image; a failure to decode it, now or inside the block, names the file."""
@@ -80,8 +94,8 @@ def relocate(folder: Path, names: Sequence[str], prefix: str = "") -> list[str]:
     return [prefix + name for name in names]
 
 
-def measure(path: str, lens: Lens) -> tuple[Size, bool]:
-    """The image's size as calibrated, and whether its EXIF rotation must be applied for that.
+def measure(path: str, lens: Lens) -> Picture:
+    """The image as it fits its calibration.
 
     COLMAP calibrates the pixels as stored, so the rotation counts only where nothing else fits.
     """
@@ -91,10 +105,10 @@ def measure(path: str, lens: Lens) -> tuple[Size, bool]:
     with open_image(path) as image:
         width, height = image.size
         if same_shape((width, height), calibrated):
-            return (width, height), False
+            return Picture(path, (width, height), False, has_alpha(image))
         is_sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
     if is_sideways and same_shape((height, width), calibrated):
-        return (height, width), True
+        return Picture(path, (height, width), True, has_alpha(image))
     raise ValueError(
         f"{path}: the image is {width}x{height} but its camera is {lens.width:g}x{lens.height:g}; "
         "it may be rescaled after calibration, but not cropped or rotated"

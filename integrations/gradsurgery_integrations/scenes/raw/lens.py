@@ -45,9 +45,13 @@ class Lens:
         return cls(width, height, width / math.tau, width / math.tau, 0, 0, PANORAMA)
 
     @property
+    def is_fisheye(self) -> bool:
+        return "FISHEYE" in self.model
+
+    @property
     def is_distorted(self) -> bool:
         # A fisheye bends straight lines even when all its coefficients are zero.
-        return "FISHEYE" in self.model or any(self.distortion) or self.radial8 != 0
+        return self.is_fisheye or any(self.distortion) or self.radial8 != 0
 
     def matrix(self) -> NDArray[np.float64]:
         return np.array([[self.fx, 0, self.cx], [0, self.fy, self.cy], [0, 0, 1.0]])
