@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib import util
 
 from gradsurgery_integrations._python import require_trainer_python
+from gradsurgery_integrations._shortages import describe_shortage
 
 COMMANDS = {
     "demo": ("DemoCommand", "Build a small city, train one-view 3DGS and ours, and show both."),
@@ -37,8 +38,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     try:
         _run(name, arguments[1:])
-    except (ValueError, OSError) as error:
-        return _fail(str(error))
+    except Exception as error:
+        shortage = describe_shortage(error)
+        if shortage is None and not isinstance(error, (ValueError, OSError)):
+            raise
+        return _fail(shortage or str(error))
     except KeyboardInterrupt as interrupt:
         print(f"Stopped: {interrupt}" if interrupt.args else "Stopped.", file=sys.stderr)
         return 130

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from gradsurgery_integrations.cli.terminal import print_table, progress_bar
 from gradsurgery_integrations.runs.comparison.variants import ONE_VIEW_TUNED, parse_variant
-from gradsurgery_integrations.runs.storage import require_folder, write_json
+from gradsurgery_integrations.runs.lock import LOCK, locked
+from gradsurgery_integrations.runs.storage import write_json
 from gradsurgery_integrations.training.settings import Budget, DataOptions
 
 if TYPE_CHECKING:
@@ -36,6 +37,12 @@ class DemoCommand:
         out = self._folder()
         budget = Budget(renders=self.renders, max_gaussians=30_000)
         parse_variant("default", budget).check()
+        with locked(out):
+            if any(path.name != LOCK for path in out.iterdir()):
+                raise FileExistsError(f"{out} is not empty: choose another --out, or leave it out")
+            self._train_and_show(out, budget)
+
+    def _train_and_show(self, out: Path, budget: Budget) -> None:
         from gradsurgery_integrations.city import write_city
         from gradsurgery_integrations.runs.exports import write_plys
         from gradsurgery_integrations.training.capture import Capture, choose_device
@@ -60,11 +67,7 @@ class DemoCommand:
 
     def _folder(self) -> Path:
         names = itertools.chain(["demo"], (f"demo-{number}" for number in itertools.count(2)))
-        out = self.out or next(path for n in names if not (path := Path("results", n)).exists())
-        require_folder(out)
-        if out.exists() and any(out.iterdir()):
-            raise FileExistsError(f"{out} is not empty: choose another --out, or leave it out")
-        return out
+        return self.out or next(path for n in names if not (path := Path("results", n)).exists())
 
 
 def _print_summary(scores: dict[str, dict[str, Any]]) -> None:

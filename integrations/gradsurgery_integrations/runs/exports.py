@@ -77,10 +77,10 @@ def _write_ply(model: Backbone, frame: Frame, path: Path) -> None:
 
 def write_renders(trainer: Trainer, metrics: Metrics, folder: Path) -> None:
     """Write each scored view as a PNG, and note its file in the metrics."""
-    folder.mkdir(exist_ok=True)
     for view in metrics["views"]:
         file = folder / render_name(view["index"], view["name"])
-        to_image(render_and_photo(trainer, view["index"])[0]).save(file)
+        with atomic(file) as picture:
+            to_image(render_and_photo(trainer, view["index"])[0]).save(picture, "PNG")
         view["file"] = f"{folder.name}/{file.name}"
 
 

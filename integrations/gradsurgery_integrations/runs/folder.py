@@ -1,30 +1,34 @@
-"""One run with its folder: checkpoints on the way, and all the outputs at the end."""
+"""One run with its folder: checkpoints on the way, and all the results at the end."""
 
 from __future__ import annotations
 
+import os
 import shutil
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from gradsurgery_integrations.runs.checkpoint import load_checkpoint, save_checkpoint
-from gradsurgery_integrations.runs.exports import (
-    ANTIALIASED_PLY,
-    PLY,
-    write_plys,
-    write_renders,
+from gradsurgery_integrations.runs import results
+from gradsurgery_integrations.runs.checkpoint import (
+    load_checkpoint,
+    read_checkpoint,
+    save_checkpoint,
 )
-from gradsurgery_integrations.runs.report.run_page import run_page
-from gradsurgery_integrations.runs.storage import require_folder, write_json, write_text
+from gradsurgery_integrations.runs.exports import ANTIALIASED_PLY, PLY
+from gradsurgery_integrations.runs.lock import locked
+from gradsurgery_integrations.runs.results import METRICS, RENDERS
+from gradsurgery_integrations.runs.results import REPORT as REPORT
+from gradsurgery_integrations.runs.storage import require_folder
+from gradsurgery_integrations.runs.tensorboard import TENSORBOARD, event_files, event_log
 from gradsurgery_integrations.training.evaluation import Metrics
 from gradsurgery_integrations.training.run import Run
 
-CHECKPOINT, METRICS, REPORT = "checkpoint.pt", "metrics.json", "report.html"
-RENDERS, TENSORBOARD = "test_renders", "tensorboard"
+CHECKPOINT = "checkpoint.pt"
+REPLACEMENT = "replacement.partial"  # where a run that overwrites another lives until it is done
 CHECKPOINT_SECONDS = 60.0
 
 Existing = Literal["refuse", "resume", "overwrite"]
@@ -33,16 +37,31 @@ Existing = Literal["refuse", "resume", "overwrite"]
 def check_folder(out: Path, existing: Existing) -> list[Path]:
     """Return the earlier results in `out`, or refuse if going on would lose them unasked."""
     require_folder(out)
-    names = (CHECKPOINT, PLY, ANTIALIASED_PLY, METRICS, REPORT, RENDERS, TENSORBOARD)
-    found = [out / name for name in names if (out / name).exists()]
+    checkpoint = _checkpoint_in(out)
+    names = (PLY, ANTIALIASED_PLY, METRICS, REPORT, RENDERS, TENSORBOARD)
+    found = [path for path in (checkpoint, *map(out.joinpath, names)) if os.path.lexists(path)]
     if found and existing == "refuse":
         raise FileExistsError(
             f"{out} already holds results ({found[0].name}): "
             "pass --resume or --overwrite, or choose another --out"
         )
-    if found and existing == "resume" and out / CHECKPOINT not in found:
-        raise FileExistsError(f"{out} holds results ({found[0].name}) but no {CHECKPOINT}")
+    if found and existing == "resume" and checkpoint not in found:
+        raise FileExistsError(
+            f"{out} holds results ({found[0].name}) but no {CHECKPOINT}: "
+            "pass --overwrite, or choose another --out"
+        )
     return found
+
+
+def saved_settings(out: Path) -> dict[str, Any] | None:
+    """The settings of the run that resuming would continue. None if there is none."""
+    path = _checkpoint_in(out)
+    return read_checkpoint(path)["settings"] if path.exists() else None
+
+
+def _checkpoint_in(out: Path) -> Path:
+    replacement = out / REPLACEMENT / CHECKPOINT
+    return replacement if replacement.exists() else out / CHECKPOINT
 
 
 def train_to_folder(
@@ -53,24 +72,59 @@ def train_to_folder(
     tensorboard: bool = False,
     on_step: Callable[[int], object] = lambda renders: None,
 ) -> Metrics:
-    """Finish `run` and write its outputs. Ctrl-C saves a checkpoint, then raises as usual."""
-    found = check_folder(out, existing)
-    if found and existing == "resume":
-        load_checkpoint(run, out / CHECKPOINT)
-    run.warm_up()
-    if existing == "overwrite":
-        _remove(found)
-    save_checkpoint(run, out / CHECKPOINT)
-    with _logger(out / TENSORBOARD if tensorboard else None, run.trainer.renders) as log:
-        _train_with_checkpoints(run, out / CHECKPOINT, on_step, log)
-    metrics = run.metrics()
-    metrics["plys"] = write_plys(run.trainer, out)
-    # A PLY holds float32, too coarse for map coordinates: georeferenced scenes load shifted.
-    metrics["ply_origin"] = run.trainer.capture.scene.origin.tolist()
-    write_renders(run.trainer, metrics, out / RENDERS)
-    write_json(out / METRICS, metrics)
-    write_text(out / REPORT, run_page(run.trainer, metrics))
-    return metrics
+    """Finish `run` and write its results. Ctrl-C saves a checkpoint, then raises as usual."""
+    with locked(out):
+        found = check_folder(out, existing)
+        resuming, checkpoint = bool(found) and existing == "resume", _checkpoint_in(out)
+        if resuming:
+            load_checkpoint(run, checkpoint)
+            if checkpoint.parent == out and (metrics := _results_of(run, out)):
+                _restore_missing(run, out, metrics)
+                return metrics
+        if not run.trainer.finished:
+            run.warm_up()
+        if not resuming:
+            if found:
+                checkpoint = out / REPLACEMENT / CHECKPOINT
+                shutil.rmtree(checkpoint.parent, ignore_errors=True)
+            save_checkpoint(run, checkpoint)
+        events = event_log(checkpoint.parent, run.trainer.renders)
+        with events if tensorboard else nullcontext(lambda point: None) as log:
+            _train_with_checkpoints(run, checkpoint, on_step, log)
+        with results.drafted(run, out) as (metrics, drafts), _deferred_interrupt():
+            results.remove_results(out)
+            if checkpoint.parent != out:
+                _promote_replacement(out)
+            for name in [*metrics["files"], METRICS]:
+                results.move_in(drafts / name, out / name)
+        return metrics
+
+
+def _results_of(run: Run, out: Path) -> Metrics | None:
+    """The metrics in `out`, if `run` has finished and they are its own."""
+    metrics = results.stored_metrics(out) if run.trainer.finished else None
+    return metrics if metrics and metrics["settings"].items() <= run.identity.items() else None
+
+
+def _restore_missing(run: Run, out: Path, metrics: Metrics) -> None:
+    missing = [name for name in results.listed_files(metrics) if not os.path.lexists(out / name)]
+    if missing:
+        with results.drafted(run, out) as (drafted, drafts):
+            for name in drafted["files"].keys() & missing:
+                results.move_in(drafts / name, out / name)
+
+
+def _promote_replacement(out: Path) -> None:
+    try:
+        read_checkpoint(out / CHECKPOINT)
+    except (ValueError, OSError):
+        results.set_aside(out / CHECKPOINT)
+    for file in event_files(out):
+        file.unlink()
+    (out / REPLACEMENT / CHECKPOINT).replace(out / CHECKPOINT)
+    for file in event_files(out / REPLACEMENT):
+        results.move_in(file, out / TENSORBOARD / file.name)
+    shutil.rmtree(out / REPLACEMENT)
 
 
 def _train_with_checkpoints(
@@ -116,33 +170,3 @@ def _deferred_interrupt() -> Iterator[threading.Event]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-
-
-@contextmanager
-def _logger(folder: Path | None, renders: int) -> Iterator[Callable[[Metrics], None]]:
-    if folder is None:
-        yield lambda point: None
-        return
-    from torch.utils.tensorboard import SummaryWriter
-
-    def log(point: Metrics) -> None:
-        scalars = {key: point[key] for key in ("psnr", "ssim", "gaussians")}
-        for name, group in point["groups"].items():
-            scalars |= {f"psnr/{name}": group["psnr"], f"ssim/{name}": group["ssim"]}
-        for name, rate in point.get("conflict_rate", {}).items():
-            scalars[f"conflict_rate/{name}"] = rate
-        for tag, value in scalars.items():
-            writer.add_scalar(tag, value, point["renders"])
-        writer.flush()
-
-    # purge_step hides what a killed run logged after its last checkpoint.
-    with SummaryWriter(str(folder), purge_step=renders + 1) as writer:
-        yield log
-
-
-def _remove(paths: list[Path]) -> None:
-    for path in paths:
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink()

@@ -21,6 +21,9 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
@@ -43,12 +46,13 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
 
 
 def versioned(path: Path, content: object, version: int) -> dict[str, Any]:
+    """`content`, if it has this format version or an earlier one."""
     if not isinstance(content, dict) or "version" not in content:
         raise ValueError(f"{path} was not written by gradsurgery: it has no format version")
-    if content["version"] != version:
+    if content["version"] not in range(1, version + 1):
         raise ValueError(
             f"{path} has format version {content['version']!r} and this gradsurgery reads "
-            f"version {version}: use the release that wrote it"
+            f"up to version {version}: use the release that wrote it"
         )
     return content
 

@@ -41,10 +41,13 @@ def evaluate(trainer: Trainer) -> Metrics:
 
 
 def score_model(capture: Capture, model: Backbone, views: list[int] | None = None) -> Metrics:
-    """PSNR and SSIM overall, by regime and by view. `views` defaults to the held-out ones."""
+    """PSNR and SSIM overall, by regime and by view. `views` defaults to the held-out ones.
+
+    With no view to score, the means are None.
+    """
     indices = capture.scored if views is None else views
     scores = {index: score for index in indices if (score := _score(capture, model, index))}
-    if not scores:
+    if indices and not scores:
         raise ValueError(f"the masks in {capture.path} hide every pixel of the views to score")
     regimes = capture.by_regime(list(scores))
     groups = {
@@ -85,5 +88,6 @@ def _score(capture: Capture, model: Backbone, index: int) -> dict[str, float] | 
     return {"psnr": min(decibels, _PERFECT_PSNR), "ssim": float(ssim(render, photo, mask))}
 
 
-def _means(scores: list[dict[str, float]]) -> dict[str, float]:
-    return {key: fmean(score[key] for score in scores) for key in ("psnr", "ssim")}
+def _means(scores: list[dict[str, float]]) -> dict[str, Any]:
+    keys = ("psnr", "ssim")
+    return {key: fmean(score[key] for score in scores) if scores else None for key in keys}

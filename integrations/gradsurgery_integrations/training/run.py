@@ -12,7 +12,7 @@ from gradsurgery_integrations.training.recipes import require
 from gradsurgery_integrations.training.settings import Settings
 from gradsurgery_integrations.training.trainer import Trainer
 
-METRICS_VERSION = 1
+METRICS_VERSION = 2
 
 
 class Run:
@@ -22,10 +22,14 @@ class Run:
         self, capture: Capture, settings: Settings, *, evaluations: int = 1, diagnose: bool = False
     ) -> None:
         require("evaluations", evaluations, evaluations >= 1, "at least 1")
+        self._evaluations, self._diagnose = evaluations, diagnose
+        self.pinned: dict[str, Any] = {}  # recipe options that are younger than a resumed run
+        self.restart(capture, settings)
+
+    def restart(self, capture: Capture, settings: Settings) -> None:
         self.trainer = Trainer(capture, settings)
         self.identity = identify(capture, settings)
         self.history: list[Metrics] = []
-        self._evaluations, self._diagnose = evaluations, diagnose
 
     def warm_up(self) -> None:
         """Off the clock: load the photos, compile the kernels, and fail early if a step would."""

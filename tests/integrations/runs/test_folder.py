@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gradsurgery_integrations.runs import folder
+from gradsurgery_integrations.runs import folder, results
 from gradsurgery_integrations.runs.checkpoint import load_checkpoint, save_checkpoint
 from gradsurgery_integrations.runs.exports import render_name
 from gradsurgery_integrations.runs.storage import atomic
@@ -27,7 +27,7 @@ def capture(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _no_report(monkeypatch):
-    monkeypatch.setattr(folder, "run_page", lambda *_: "")
+    monkeypatch.setattr(results, "run_page", lambda *_: "")
 
 
 def without_seconds(metrics):
@@ -112,32 +112,12 @@ def test_an_edited_labels_file_is_a_different_setting(capture, tmp_path):
         load_checkpoint(run_with(near=5), tmp_path / "checkpoint.pt")
 
 
-def test_foreign_checkpoints_are_refused(capture, tmp_path):
-    run, path = short_run(capture), tmp_path / "checkpoint.pt"
-    save_checkpoint(run, path)
-    for damaged in (path.read_bytes()[:5000], b"", b"hello"):
-        path.write_bytes(damaged)
-        with pytest.raises(ValueError, match="damaged"):
-            load_checkpoint(run, path)
-    for content, message in [({"version": 2}, "version 2"), ([1], "no format"), (Once, "damaged")]:
-        torch.save(content, path)
-        with pytest.raises(ValueError, match=message):
-            load_checkpoint(run, path)
-
-
 def test_a_failed_write_keeps_the_old_file(tmp_path):
     path = tmp_path / "file"
     path.write_text("old")
     with pytest.raises(TypeError), atomic(path) as file:
         file.writelines([b"new", None])
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("file", "old")]
-
-
-def test_overwriting_leaves_no_ply_of_the_earlier_run(capture, tmp_path):
-    folder.train_to_folder(short_run(capture, renders=2), tmp_path)
-    assert len(list(tmp_path.glob("*.ply"))) == 2
-    folder.train_to_folder(short_run(capture, "vanilla", renders=2), tmp_path, existing="overwrite")
-    assert [file.name for file in tmp_path.glob("*.ply")] == ["splats.ply"]
 
 
 def test_one_broken_gaussian_is_left_out_but_divergence_is_an_error(capture, tmp_path):

@@ -11,8 +11,9 @@ from typing import Any
 
 from gradsurgery_integrations.runs.comparison.summary import COMPARISON_VERSION, summarise
 from gradsurgery_integrations.runs.comparison.workers import run_tasks
+from gradsurgery_integrations.runs.lock import locked
 from gradsurgery_integrations.runs.report.comparison_page import comparison_page
-from gradsurgery_integrations.runs.storage import read_json, require_folder, write_json, write_text
+from gradsurgery_integrations.runs.storage import read_json, write_json, write_text
 from gradsurgery_integrations.training.capture import Capture
 from gradsurgery_integrations.training.recipes import require
 from gradsurgery_integrations.training.run import METRICS_VERSION, identify, rehearse
@@ -36,29 +37,53 @@ def compare(
     require("seeds", seeds, seeds >= 1, "at least 1")
     require("jobs", jobs, jobs >= 1, "at least 1")
     require("variants", list(variants), len(variants) >= 1, "at least one recipe")
-    require_folder(out)
+    if not capture.scored:
+        raise ValueError("a comparison needs held-out views to score: leave out --train-on-all")
+    with locked(out):
+        paths = _train_missing(capture, variants, out, seeds, jobs, on_run)
+        comparison = summarise(
+            {name: [read_json(path, METRICS_VERSION) for path in paths[name]] for name in variants}
+        )
+        summary = _summary_path(out, comparison)
+        write_json(summary, comparison)
+        page = summary.with_suffix(".html")
+        write_text(page, comparison_page(comparison, capture.path.resolve().name))
+    return comparison, page
+
+
+def _train_missing(
+    capture: Capture,
+    variants: Mapping[str, Settings],
+    out: Path,
+    seeds: int,
+    jobs: int,
+    on_run: Callable[[int], object],
+) -> dict[str, list[Path]]:
+    """Return the files of each variant's runs, by seed."""
     paths: dict[str, list[Path]] = {name: [] for name in variants}
     missing: dict[Path, Settings] = {}
     for seed in range(seeds):
         for name, variant in variants.items():
             settings = replace(variant, seed=seed)
-            path = out / "runs" / f"{_digest(identify(capture, settings))}.json"
+            identity = identify(capture, settings)
+            path = out / "runs" / f"{_digest(identity)}.json"
             paths[name].append(path)
-            if not path.exists():
+            if not _holds(path, METRICS_VERSION, {"settings": identity}):
                 missing[path] = settings
     for settings in {replace(settings, seed=0): None for settings in missing.values()}:
         rehearse(capture, settings)  # a mistake in the last variant should not surface hours later
     tasks = [(settings, path) for path, settings in missing.items()]
     for done, _ in enumerate(run_tasks(capture, tasks, jobs), seeds * len(variants) - len(tasks)):
         on_run(done + 1)
-    comparison = summarise(
-        {name: [read_json(path, METRICS_VERSION) for path in paths[name]] for name in variants}
-    )
-    summary = _summary_path(out, comparison)
-    write_json(summary, comparison)
-    page = summary.with_suffix(".html")
-    write_text(page, comparison_page(comparison, capture.path.resolve().name))
-    return comparison, page
+    return paths
+
+
+def _holds(path: Path, version: int, entries: dict[str, Any]) -> bool:
+    """Whether `path` is a whole file of ours with these entries."""
+    try:
+        return entries.items() <= read_json(path, version).items()
+    except (FileNotFoundError, ValueError):
+        return False
 
 
 def _digest(identity: dict[str, Any]) -> str:
@@ -69,7 +94,7 @@ def _summary_path(out: Path, comparison: dict[str, Any]) -> Path:
     """comparison.json, unless that holds something else: then comparison-2.json, and so on."""
     path, number = out / "comparison.json", 1
     while path.exists() or path.with_suffix(".html").exists():
-        if path.exists() and read_json(path, COMPARISON_VERSION) == comparison:
+        if _holds(path, COMPARISON_VERSION, comparison):
             break
         number += 1
         path = out / f"comparison-{number}.json"

@@ -12,13 +12,14 @@ from concurrent.futures.process import BrokenProcessPool
 from functools import cache
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from gradsurgery_integrations.runs.storage import write_json
 from gradsurgery_integrations.training.capture import Capture
 from gradsurgery_integrations.training.run import Run
-from gradsurgery_integrations.training.settings import DataOptions, Settings
+from gradsurgery_integrations.training.settings import DataOptions, Settings, differences
 
 EVALUATIONS = 8
 Task = tuple[Settings, Path]
@@ -37,7 +38,8 @@ def run_tasks(capture: Capture, tasks: Sequence[Task], jobs: int) -> Iterator[No
     threads = max(1, torch.get_num_threads() // jobs)
     with ProcessPoolExecutor(jobs, context, _start_worker, (threads, lifeline)) as pool:
         try:
-            futures = [pool.submit(_work, capture.path, capture.options, task) for task in tasks]
+            scene = capture.path, capture.options, capture.identity()
+            futures = [pool.submit(_work, *scene, task) for task in tasks]
             for future in as_completed(futures):
                 yield future.result()
         except BrokenProcessPool as error:
@@ -68,5 +70,8 @@ def _start_worker(threads: int, lifeline: Connection) -> None:
 _load_once = cache(Capture)
 
 
-def _work(path: Path, options: DataOptions, task: Task) -> None:
-    _train(_load_once(path, options), task)
+def _work(path: Path, options: DataOptions, identity: dict[str, Any], task: Task) -> None:
+    capture = _load_once(path, options)
+    if changed := differences(identity, capture.identity()):
+        raise ValueError(f"{path} changed while the comparison ran: {changed}")
+    _train(capture, task)

@@ -27,7 +27,7 @@ def run_page(trainer: Trainer, metrics: Metrics) -> str:
         metrics=metrics,
         scored_on="validation" if capture.options.validation else "test",
         scores=tables.score_table(metrics),
-        psnr=charts.psnr_curves({"PSNR per regime": curves}),
+        psnr=charts.psnr_curves({"PSNR per regime": curves}) if curves else None,
         conflicts=charts.conflict_map(renders, rates) if any(rates) else None,
         variance=variance,
         variances=variance and tables.variance_table(variance),

@@ -77,6 +77,17 @@ def test_it_resumes_and_overwrites_no_other_comparison(capture, tmp_path):
     assert (page.name, other.name) == ("comparison.html", "comparison-2.html")
 
 
+def test_damaged_runs_are_trained_again_and_foreign_summaries_stay(capture, tmp_path):
+    study.compare(capture, variants("vanilla"), tmp_path, seeds=1)
+    (stored,) = tmp_path.glob("runs/*.json")
+    stored.write_bytes(stored.read_bytes()[:100])
+    (tmp_path / "comparison.json").write_text("someone else's")
+    trained = []
+    _, page = study.compare(capture, variants("vanilla"), tmp_path, seeds=1, on_run=trained.append)
+    assert (trained, page.name) == ([1], "comparison-2.html")
+    assert (tmp_path / "comparison.json").read_text() == "someone else's"
+
+
 def test_workers_get_the_result_of_a_plain_run(capture, tmp_path):
     chosen = variants("crossgrad")
     comparison, _ = study.compare(capture, chosen, tmp_path, seeds=2, jobs=2)
