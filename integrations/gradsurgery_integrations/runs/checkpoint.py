@@ -63,12 +63,11 @@ def load_checkpoint(run: Run, path: Path) -> None:
     """
     content = read_checkpoint(path)
     saved, pinned = content["settings"], content["pinned"]
-    capture, given = run.trainer.capture, run.trainer.settings
+    capture, given = run.trainer.capture.as_started(saved), run.trainer.settings
     settings = replace(given, recipe=replace(given.recipe, **pinned))
     identity = identify(capture, settings)
     if content["version"] == 1:  # what it has no record of cannot be compared
-        later = {name: value for name, value in _FORMAT_1_DATA.items() if name in identity}
-        saved = identity | later | saved
+        saved = identity | _FORMAT_1_DATA | saved
     if changed := differences(saved, identity):
         raise ValueError(f"cannot resume {path} with a different scene or settings: {changed}")
     if settings != given:

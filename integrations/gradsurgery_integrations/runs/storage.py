@@ -21,8 +21,11 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    except OSError as error:
-        error.filename = error.filename or str(path)
+    except (OSError, RuntimeError) as error:
+        # A failed write names no file, and torch.save buries it under an error of its own.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if isinstance(cause, OSError) and cause.errno and not cause.filename:
+            raise OSError(cause.errno, cause.strerror, str(path)) from error
         raise
     finally:
         partial.unlink(missing_ok=True)

@@ -22,6 +22,8 @@ from gradsurgery_integrations.training.randomness import Randomness
 from gradsurgery_integrations.training.recipes.schedule import Schedule
 from gradsurgery_integrations.training.settings import Settings
 
+_READ_AHEAD = 8  # views
+
 
 class Trainer:
     """A model with its sampler and optimizer. Building one checks every setting."""
@@ -78,6 +80,8 @@ class Trainer:
         dropout = self.settings.recipe.few_view_dropout
         left = self.settings.budget.renders - self.renders
         views = dict(list(next(self.sampler).items())[:left])
+        coming = [*views.values(), *self.sampler.upcoming(_READ_AHEAD)]
+        self.capture.photos.read_ahead(self.capture.train[view] for view in coming)
         for _, view in self.optimizer.grouped(views):
             rendering, loss = self.view_loss(self.capture.train[view], dropout=dropout)
             self.backbone.watch(rendering, self.steps)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 from gradsurgery_integrations.runs import folder, results
 from gradsurgery_integrations.runs.checkpoint import (
@@ -14,6 +15,7 @@ from gradsurgery_integrations.runs.checkpoint import (
     read_checkpoint,
     save_checkpoint,
 )
+from gradsurgery_integrations.runs.comparison.study import compare
 from tests.integrations.training.tiny_scene import load, short_run, write_scene
 
 # The first release wrote it after 20 renders of `format_1_run`, and went on to this score.
@@ -51,6 +53,29 @@ def test_format_1_goes_on_as_it_was_started_through_later_resumes(capture, tmp_p
 def test_format_1_still_refuses_what_it_recorded_otherwise(capture):
     with pytest.raises(ValueError, match=r": seed was 0, now 1$"):
         load_checkpoint(format_1_run(capture, seed=1), FORMAT_1)
+    with pytest.raises(ValueError, match="train_on_all was False, now True"):
+        load_checkpoint(format_1_run(load(capture.path, train_on_all=True)), FORMAT_1)
+
+
+@pytest.mark.parametrize("part", ["intrinsics", "photos", "masks"])
+def test_resuming_and_comparing_notice_a_changed_part_of_the_scene(tmp_path, part):
+    def runs_after_comparing(run):
+        compare(run.trainer.capture, {"one": run.trainer.settings}, tmp_path / "out", seeds=1)
+        return len(list(tmp_path.glob("out/runs/*.json")))
+
+    scene = write_scene(tmp_path / "scene", masks=True)
+    before = short_run(load(scene), renders=2)
+    save_checkpoint(before, tmp_path / "checkpoint.pt")
+    assert runs_after_comparing(before) == 1
+    if part == "intrinsics":
+        (scene / "sparse/0/cameras.txt").write_text("1 PINHOLE 24 16 30 30 12 8\n")
+    else:
+        path = scene / {"photos": "images", "masks": "masks"}[part] / "05.png"
+        Image.new("RGB", (24, 16), "white").save(path)
+    after = short_run(load(scene), renders=2)
+    with pytest.raises(ValueError, match=f"{part} was"):
+        load_checkpoint(after, tmp_path / "checkpoint.pt")
+    assert runs_after_comparing(after) == 2
 
 
 def test_a_changed_byte_anywhere_is_refused_or_changes_nothing(tmp_path):

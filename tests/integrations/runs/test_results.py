@@ -60,7 +60,9 @@ def test_overwriting_removes_all_that_we_wrote_and_nothing_else(train, tmp_path)
 
 
 def test_another_programs_files_under_our_names_are_kept(train, tmp_path, caplog):
-    put(tmp_path, ["checkpoint.pt", "metrics.json", "splats.ply", "splats.kept.ply", "test_renders"])
+    put(
+        tmp_path, ["checkpoint.pt", "metrics.json", "splats.ply", "splats.kept.ply", "test_renders"]
+    )
     train("overwrite")
     kept = {name: text for name, text in contents(tmp_path).items() if "kept" in name}
     assert kept == {

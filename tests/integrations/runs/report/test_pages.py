@@ -3,6 +3,7 @@ from html.parser import HTMLParser
 import pytest
 
 from gradsurgery_integrations.runs.comparison.study import compare
+from gradsurgery_integrations.runs.folder import train_to_folder
 from gradsurgery_integrations.runs.report.run_page import run_page
 from tests.integrations.training.tiny_scene import load, short_run, write_scene
 
@@ -38,6 +39,18 @@ def test_the_run_page_is_whole_and_users_text_stays_text(capture):
         assert text in page.text
     assert len(page.links) == 3 + 2 * 3
     assert all(link.startswith("data:image/") for link in page.links)
+
+
+def test_a_run_that_holds_no_photo_out_has_models_and_a_page_but_no_scores(capture, tmp_path):
+    everything = load(capture.path, train_on_all=True)
+    run = short_run(everything, renders=8, evaluations=2, diagnose=True)
+    metrics = train_to_folder(run, tmp_path)
+    assert (metrics["psnr"], metrics["groups"], metrics["views"]) == (None, {}, [])
+    assert list(metrics["files"]) == ["splats.ply", "splats_antialiased.ply", "report.html"]
+    assert "nothing is scored" in Page((tmp_path / "report.html").read_text(encoding="utf-8")).text
+    assert train_to_folder(run, tmp_path, existing="resume")["files"] == metrics["files"]
+    with pytest.raises(ValueError, match="needs held-out views"):
+        compare(everything, {"one": run.trainer.settings}, tmp_path / "comparison")
 
 
 def test_the_comparison_page_is_whole_and_users_text_stays_text(capture, tmp_path):
