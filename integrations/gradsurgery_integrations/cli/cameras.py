@@ -11,6 +11,7 @@ from pathlib import Path
 import tyro
 
 from gradsurgery_integrations.cameras import Regimes
+from gradsurgery_integrations.cli.terminal import print_notes
 from gradsurgery_integrations.scene_regimes import split_scene
 from gradsurgery_integrations.scene_regimes.plot import plot_cameras
 from gradsurgery_integrations.scenes import Scene, load_scene
@@ -37,6 +38,7 @@ class CamerasCommand:
     def run(self) -> None:
         target = self._plot_path()
         scene = load_scene(self.path, with_images=False)
+        print_notes(scene.notes, sys.stderr)
         regimes = split_scene(scene, self.grouping)
         print(_as_json(scene, regimes) if self.json else _summary(regimes))
         if target is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TextIO
 
 from rich import box
 from rich.console import Console
@@ -47,6 +48,11 @@ def progress_bar(label: str, total: int, unit: str) -> Iterator[Callable[[int], 
     with Progress(*columns, console=console, refresh_per_second=2, transient=True) as progress:
         task = progress.add_task(label, total=total)
         yield lambda done: progress.update(task, completed=done)
+
+
+def print_notes(notes: Sequence[str], file: TextIO | None = None) -> None:
+    for note in notes:
+        print(printable(note), file=file, flush=True)
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

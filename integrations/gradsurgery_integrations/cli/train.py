@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import tyro
 
-from gradsurgery_integrations.cli.terminal import print_table, progress_bar
+from gradsurgery_integrations.cli.terminal import print_notes, print_table, progress_bar
 from gradsurgery_integrations.runs.report.tables import score_table
 from gradsurgery_integrations.training.recipes import RECIPES, Recipe, named_recipe
 from gradsurgery_integrations.training.settings import Budget, DataOptions, Settings
@@ -63,6 +63,7 @@ class TrainCommand:
             print(f"No checkpoint in {self.out} yet: starting from the beginning.")
         settings = Settings(self.method, self.budget, self.seed)
         capture = Capture(self.scene, self.data)
+        print_notes(capture.notes)
         run = Run(capture, settings, evaluations=self.evaluations, diagnose=True)
         print(
             f"Training on {len(capture.train)} views on {capture.device}, "

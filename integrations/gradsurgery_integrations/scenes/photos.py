@@ -1,6 +1,7 @@
 """Photos, decoded, resized and undistorted when they are asked for."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from PIL import Image, ImageOps
 
 from gradsurgery_integrations.scenes.raw.image_files import Picture, has_alpha, open_image
 from gradsurgery_integrations.scenes.raw.lens import Lens, Size, sampling_grid
+from gradsurgery_integrations.scenes.raw.masks import is_inverted
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,16 +79,23 @@ def _read_mask(picture: Picture, size: Size) -> NDArray[np.bool_]:
     with open_image(picture.path) as image:
         if picture.rotate:
             ImageOps.exif_transpose(image, in_place=True)
-        if image.mode in ("1", "L") or image.mode.startswith("I"):
-            values = np.asarray(image)
-        else:
-            color = _to_bytes(image)
-            values = np.asarray(
-                color.getchannel("A") if color.mode == "RGBA" else color.convert("L")
-            )
+        values = _mask_values(image, is_inverted(picture.path))
     # Half of the maximum suits masks of 0 and 1 as well as JPEG masks with noise around black.
-    keep = Image.fromarray((values > values.max() // 2).astype(np.uint8) * np.uint8(255))
+    is_white = values > values.max() // 2
+    keep = Image.fromarray((is_white != is_inverted(picture.path)).astype(np.uint8) * np.uint8(255))
     return np.asarray(np.array(keep.resize(size, Image.Resampling.BOX)) == 255)
+
+
+def _mask_values(image: Image.Image, by_color: bool) -> NDArray[np.integer[Any]]:
+    """The alpha channel where that hides anything, else the brightness."""
+    if image.mode in ("1", "L") or image.mode.startswith("I"):
+        return np.asarray(image).astype(np.int32 if image.mode.startswith("I") else np.uint8)
+    color = _to_bytes(image)
+    if by_color:  # instant-ngp leaves out whatever has any colour
+        return np.asarray(np.asarray(color)[..., :3].any(axis=2)).astype(np.uint8)
+    if color.mode == "RGBA" and (alpha := np.asarray(color.getchannel("A"))).min() < 128:
+        return alpha
+    return np.asarray(color.convert("L"))
 
 
 def _undistort(pixels: torch.Tensor, mask: torch.Tensor | None, lens: Lens) -> PhotoBytes:

@@ -1,6 +1,6 @@
 """A loaded capture: pinhole views, sparse points and photos on demand."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -38,6 +38,10 @@ class Scene:
     origin: NDArray[np.float64] = field(default_factory=lambda: np.zeros(3))
     """Add this to a position to get the files' coordinates. Zero unless georeferenced."""
     photos: PhotoStore | None = None
+    notes: Sequence[str] = ()
+    """What a user should be told, a line each: records left out, unused masks, and so on."""
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """The views that could not be used, each with the cause."""
 
     @property
     def poses(self) -> NDArray[np.float64]:

@@ -1,5 +1,6 @@
 """`transforms.json` as Blender, instant-ngp, nerfstudio and MatrixCity write it."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,24 @@ from gradsurgery_integrations.scenes.raw.capture import (
     number,
     numbers,
     read_json,
+    require_object,
 )
-from gradsurgery_integrations.scenes.raw.image_files import existing, relocate
+from gradsurgery_integrations.scenes.raw.file_index import FileIndex
+from gradsurgery_integrations.scenes.raw.image_files import open_image
+from gradsurgery_integrations.scenes.raw.photo_search import (
+    LARGEST_REDUCTION,
+    find_image,
+    place_photos,
+)
 from gradsurgery_integrations.scenes.raw.ply import find_cloud, read_ply
-from gradsurgery_integrations.scenes.transforms_lens import read_lens
+from gradsurgery_integrations.scenes.transforms_lens import read_lens, standard_fields
 
 _OPENGL_TO_OPENCV = np.array([1.0, -1.0, -1.0, 1.0])  # flips the camera's y and z axes
 
 
 def read_transforms(path: Path, document: Any) -> RawCapture:
-    capture = RawCapture(_shots(path, document), _cloud(path, document))
+    shots, notes = _shots(path, document)
+    capture = RawCapture(shots, _cloud(path, document), photo_notes=notes)
     _apply_filename_lists(capture, path, document)
     return capture
 
@@ -38,7 +47,7 @@ def read_split_transforms(folder: Path) -> RawCapture:
             document = read_json(path)
             if isinstance(document, dict) and document.get("frames") == []:
                 continue
-            for shot in _shots(path, document):
+            for shot in _shots(path, document)[0]:
                 shot.is_test = True
                 capture.shots.append(shot)
             capture.split = f"the frames of {path.name}"
@@ -46,34 +55,43 @@ def read_split_transforms(folder: Path) -> RawCapture:
     return capture
 
 
-def _shots(path: Path, document: Any) -> list[Shot]:
+def _shots(path: Path, document: Any) -> tuple[list[Shot], list[str]]:
     frames = document.get("frames") if isinstance(document, dict) else None
     if not isinstance(frames, list) or not frames:
         raise ValueError(f"{path}: expected an object with a list of 'frames' that is not empty")
     folder, names = path.parent, []
     shots: list[Shot] = []
-    shared = {key: value for key, value in document.items() if key != "frames"}
+    shared = standard_fields({key: value for key, value in document.items() if key != "frames"})
     try:
         for frame in frames:
-            names.append(_name(frame))
+            names.append(_name(require_object(frame)))
     except (KeyError, ValueError) as error:
         raise entry_error(path, f"frame {len(names)}", error) from None
-    for frame, name, image in zip(frames, names, relocate(folder, names), strict=True):
+    files = FileIndex()
+    placement = place_photos(files, folder, names, ["", "images/"])
+    for frame, name, image in zip(frames, names, placement.paths, strict=True):
         try:
             # A raw MatrixCity block scales its rotations by 0.01. Loading normalises every one.
             key = "rot_mat" if "rot_mat" in frame else "transform_matrix"
             pose = numbers(frame, key, (4, 4), (3, 4))[:3] * _OPENGL_TO_OPENCV
-            lens = read_lens(shared | frame, folder, image)
+            lens = read_lens(shared, standard_fields(frame), partial(_size, files, folder, image))
             mask = clean_name(frame["mask_path"]) if frame.get("mask_path") else None
+            shots.append(Shot(name, pose, lens, path, folder, image, mask))
         except (KeyError, ValueError) as error:
-            raise entry_error(path, f"frame {len(shots)} ({name})", error) from None
-        shots.append(Shot(name, pose, lens, path, folder, image, mask))
-    return shots
+            cause = entry_error(path, f"frame {len(shots)} ({name})", error)
+            shots.append(Shot.failed(name, folder, image, cause))
+    return shots, placement.notes
 
 
-def _name(frame: Any) -> str:
-    if not isinstance(frame, dict):
-        raise ValueError(f"expected an object, found {frame!r:.80}")
+def _size(files: FileIndex, folder: Path, image: str) -> tuple[int, int] | None:
+    file = find_image(files, folder, image) or find_image(files, folder, image, LARGEST_REDUCTION)
+    if file is None:
+        return None
+    with open_image(file.path) as opened:
+        return opened.width * file.reduction, opened.height * file.reduction
+
+
+def _name(frame: dict[str, Any]) -> str:
     if "file_path" not in frame and "frame_index" in frame:
         return f"{number(frame, 'frame_index'):04.0f}.png"
     return clean_name(frame["file_path"])
@@ -89,13 +107,13 @@ def _cloud(path: Path, document: dict[str, Any]) -> Cloud:
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     if name:
-        ply = existing(folder, name)
+        ply = FileIndex().find(folder, name)
         if ply is None:
             raise FileNotFoundError(f"{folder / name}: missing, and {path.name} names it")
         return read_ply(Path(ply))  # nerfstudio has already moved these points with the cameras
     if applied is not None and is_model(model):
         cloud = read_colmap(model, folder).cloud
-        return Cloud(cloud.points @ applied[:, :3].T + applied[:, 3], cloud.colors)
+        return Cloud(cloud.points @ applied[:, :3].T + applied[:, 3], cloud.colors, cloud.notes)
     return find_cloud(folder)
 
 

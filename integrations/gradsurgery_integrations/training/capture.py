@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -14,14 +14,16 @@ import torch
 
 from gradsurgery_integrations.cameras import Regimes
 from gradsurgery_integrations.scene_regimes import split_scene
-from gradsurgery_integrations.scenes import load_scene
+from gradsurgery_integrations.scenes import Scene, load_scene
 from gradsurgery_integrations.scenes.fingerprints import fingerprint, source_fingerprints
+from gradsurgery_integrations.scenes.layouts import first_model
 from gradsurgery_integrations.scenes.store import PhotoStore
-from gradsurgery_integrations.training.backbones.camera import Camera, Frame
+from gradsurgery_integrations.training.backbones.camera import Camera, Frame, clearances
 from gradsurgery_integrations.training.recipes import require
-from gradsurgery_integrations.training.settings import DataOptions
+from gradsurgery_integrations.training.settings import FIRST_SCENE_RULES, DataOptions
 
 _VALIDATION_EVERY = 8
+_DEFAULT_WIDTH = 1600  # as in 3DGS
 
 
 class Capture:
@@ -33,7 +35,7 @@ class Capture:
             raise ValueError("train_on_all and validation contradict each other: pass one of them")
         self.path, self.options = path, options
         self.device = choose_device(options.device)
-        self.scene = load_scene(path, downscale=options.downscale, cache_bytes=0)
+        self.scene = _load(path, options)
         self._splits: dict[str, Regimes] = {}
         self.train = [int(index) for index in self.scene.train_indices]
         self.scored = [int(index) for index in self.scene.test_indices]
@@ -44,16 +46,18 @@ class Capture:
         if options.validation:
             self._hold_out_validation()
             self._require_views()
-        self.frame = Frame.around(
-            self.scene.poses[self.train, :3, 3], self.scene.points.astype(np.float64)
-        )
-        self.cameras = [Camera.of(view, self.frame, self.device) for view in self.scene.views]
+        self.frame, self.cameras = self._place_cameras()
         self.photos = PhotoStore(self.scene.sources, options.cache_gb * 1e9, self.device)
 
     def as_started(self, saved: Mapping[str, Any]) -> Capture:
         """This capture, or a new one if the run with the `saved` settings read it otherwise."""
         options = self.options.as_started(saved)
         return self if options == self.options else Capture(self.path, options)
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """What the user should be told about how the scene was read."""
+        return self.scene.notes
 
     @property
     def background(self) -> float:
@@ -82,6 +86,9 @@ class Capture:
         )
         options = asdict(self.options)
         del options["device"], options["cache_gb"]
+        # The fingerprint of the intrinsics tells the default size from the stored one.
+        factor = self.options.downscale or 1
+        options["downscale"] = int(factor) if factor == int(factor) else factor
         return {
             "scene": scene,
             **self._source_fingerprints,
@@ -97,6 +104,14 @@ class Capture:
         """A grouping can name a file, whose contents may change under the same name."""
         regimes = self.split(grouping)
         return fingerprint(np.array(regimes.names)[regimes.labels])
+
+    def _place_cameras(self) -> tuple[Frame, list[Camera]]:
+        is_first = self.options.scene_rules == FIRST_SCENE_RULES
+        poses, points = self.scene.poses, self.scene.points.astype(np.float64)
+        frame = Frame.around(poses[self.train], points, keep_strays=is_first)
+        room = np.full(len(poses), np.inf) if is_first else clearances(poses[:, :3, 3], points)
+        views = zip(self.scene.views, room.tolist(), strict=True)
+        return frame, [Camera.of(view, frame, self.device, clear) for view, clear in views]
 
     def _hold_out_validation(self) -> None:
         held_out: list[int] = []
@@ -114,6 +129,15 @@ class Capture:
                 f"{self.path} has too few cameras: {len(self.train)} to train on and "
                 f"{len(self.scored)} to score, where at least 2 and 1 are needed"
             )
+
+
+def _load(path: Path, options: DataOptions) -> Scene:
+    """The scene, without a cache of its own."""
+    downscale = 1 if options.downscale is None else options.downscale
+    if options.scene_rules == FIRST_SCENE_RULES:
+        return load_scene(first_model(path.expanduser()), downscale=downscale, cache_bytes=0)
+    width = _DEFAULT_WIDTH if options.downscale is None else None
+    return load_scene(path, downscale=downscale, max_width=width, cache_bytes=0)
 
 
 def choose_device(name: str) -> torch.device:

@@ -16,8 +16,9 @@ FIRST_SCENE_RULES, SCENE_RULES = 1, 2
 class DataOptions:
     """How the scene is read and scored."""
 
-    downscale: int = 1
-    """Shrink the images by this factor."""
+    downscale: float | None = None
+    """Shrink the photos by this factor, such as 2 or 1.5. None shrinks those wider than 1,600
+    pixels to that, and 1 keeps every photo's size."""
     validation: bool = False
     """For tuning: hold out every 8th training view and score on those, not on the test views."""
     train_on_all: tyro.conf.FlagCreatePairsOff[bool] = False

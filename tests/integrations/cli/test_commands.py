@@ -87,7 +87,8 @@ def test_bad_flags_are_one_line_and_write_nothing(scene, tmp_path, capsys, flags
 
 
 def test_bad_scenes_are_one_line_and_write_nothing(tmp_path, capsys):
-    (write_scene(tmp_path / "broken") / "images" / "05.png").write_bytes(b"not an image")
+    cut = write_scene(tmp_path / "broken") / "images" / "05.png"
+    cut.write_bytes(cut.read_bytes()[:200])
     write_scene(tmp_path / "single", heights=[1.0])
     for name, cause in [("absent", "absent"), ("single", "camera"), ("broken", "05.png")]:
         assert train(tmp_path / name, tmp_path / "out") == 1

@@ -13,6 +13,7 @@ from tests.integrations.scenes.writers import (
     make_shots,
     write_colmap_scene,
     write_images,
+    write_model,
     write_transforms_scene,
 )
 
@@ -57,7 +58,9 @@ def test_pixels_that_the_lens_never_saw_are_masked(tmp_path):
     assert mask[6:-6, 6:-6].all()
 
 
-@pytest.mark.parametrize(("downscale", "size"), [(2, (100, 76)), (3, (67, 50)), (5, (40, 30))])
+@pytest.mark.parametrize(
+    ("downscale", "size"), [(1.5, (134, 101)), (2, (100, 76)), (3, (67, 50)), (5, (40, 30))]
+)
 @pytest.mark.parametrize("name", ["a.png", "a.jpg"])
 def test_downscaled_photo_stays_aligned_at_odd_sizes(tmp_path, name, downscale, size):
     one_view(tmp_path, name, make_camera(201, 151))
@@ -71,6 +74,34 @@ def test_images_smaller_than_the_calibration(tmp_path):
     write_images(tmp_path / "images", make_shots(["a.png"], near=0))
     scene = load_scene(tmp_path)
     assert scene.views[0].width == 32
+    assert_photos_match_views(scene)
+
+
+@pytest.mark.parametrize(
+    ("calibration", "photo"),
+    [
+        ((518, 294, [518 * 1.1, 294 * 1.1 * 16 / 9, 259, 147]), (1280, 720)),  # stretched
+        ((512, 336, [512 * 1.1, 512 * 1.1, 256, 168]), (900, 600)),  # cropped
+    ],
+)
+def test_calibration_at_a_networks_working_size(tmp_path, calibration, photo):
+    camera = make_camera(*calibration[:2])
+    camera.params = calibration[2]
+    write_model(tmp_path, make_shots(["a.png"], camera=camera))
+    Image.new("RGB", photo).save(tmp_path / "a.png")
+    expected = make_camera(*photo).calibration_matrix()
+    np.testing.assert_allclose(load_scene(tmp_path).views[0].intrinsics, expected)
+    Image.new("RGB", (photo[0], photo[1] + 60)).save(tmp_path / "a.png")
+    with pytest.raises(ValueError, match="not cropped or rotated"):
+        load_scene(tmp_path)
+
+
+def test_only_photos_above_max_width_are_shrunk(tmp_path):
+    shots = make_shots(["a.png", "b.png"], camera=make_camera(50, 60))
+    shots[1].camera = make_camera(201, 151)
+    scene = load_scene(write_colmap_scene(tmp_path, shots), max_width=64)
+    assert [(view.width, view.height) for view in scene.views] == [(50, 60), (64, 48)]
+    assert "from up to 201 to 64 pixels" in scene.notes[0]
     assert_photos_match_views(scene)
 
 
@@ -145,15 +176,6 @@ def test_masks_are_found_and_reduced(tmp_path, name, white):
     )
 
 
-def test_missing_images_are_reported_before_training(tmp_path):
-    write_colmap_scene(tmp_path)
-    for name in ("far_03.png", "near_01.png"):
-        (tmp_path / "images" / name).unlink()
-    with pytest.raises(FileNotFoundError, match=r"far_03\.png: image not found \(2 of .* 12"):
-        load_scene(tmp_path)
-    assert len(load_scene(tmp_path, with_images=False).views) == 12
-
-
 @pytest.mark.parametrize("name", ["a.png", "a.jpg"])
 @pytest.mark.parametrize("kept", [0, 0.02, 0.5, 0.9])
 def test_damaged_image_is_named(tmp_path, name, kept):
@@ -163,8 +185,17 @@ def test_damaged_image_is_named(tmp_path, name, kept):
         load_scene(tmp_path).photo(0)
 
 
-def test_panorama_has_a_pose_but_no_photo(tmp_path):
-    write_transforms_scene(tmp_path, camera_model="EQUIRECTANGULAR")
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"camera_model": "EQUIRECTANGULAR"},
+        {"camera_type": "spherical"},
+        {"latlong": True},
+        {"equirectangular": 1},
+    ],
+)
+def test_panorama_has_a_pose_but_no_photo(tmp_path, fields):
+    write_transforms_scene(tmp_path, **fields)
     assert len(load_scene(tmp_path, with_images=False).poses) == 12
     with pytest.raises(ValueError, match="panorama"):
         load_scene(tmp_path)

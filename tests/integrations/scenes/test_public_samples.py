@@ -74,7 +74,10 @@ def test_points_have_the_colour_of_the_pixel_they_fall_on(shared_data, name):
     ("name", "message"),
     [
         ("txt_opencv_fisheye_commas", r"images\.txt: line \d+: .*separated by spaces"),
-        ("txt_pinhole_id0_inconsistent_tracks", r"points3D\.txt: .*tracks"),
+        (
+            "txt_pinhole_id0_inconsistent_tracks",
+            r"images\.txt: .*announces 12 records and it holds 3",
+        ),
     ],
 )
 def test_malformed_sample_is_refused(shared_data, name, message):

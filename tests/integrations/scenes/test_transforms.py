@@ -1,5 +1,6 @@
 import json
 import math
+import re
 
 import numpy as np
 import pytest
@@ -105,8 +106,7 @@ def test_nerfstudio_lists_and_masks(tmp_path):
     document["frames"][1]["mask_path"] = "m.png"
     write_images(tmp_path / "images", shots)
     write_json(tmp_path / "transforms.json", document)
-    with pytest.raises(FileNotFoundError, match=r"m\.png: mask of images/far_01\.png"):
-        load_scene(tmp_path)
+    assert "m.png: mask of images/far_01.png" in load_scene(tmp_path).left_out[paths[1]]
     keep = np.tri(24, 32, dtype=bool)
     Image.fromarray(keep).save(tmp_path / "m.png")
     scene = load_scene(tmp_path)
@@ -177,13 +177,49 @@ def test_paths_from_another_machine(tmp_path, prefix):
         ({"fl_x": None, "fl_y": None}, "no focal length"),
         ({"fl_x": None, "camera_angle_x": 60}, "radians"),
         ({"camera_model": "FISHEYE624"}, "unknown camera_model"),
+        ({"fl_x": None, "fl_y": None, "fx": 1.1}, "too short to be in pixels"),
+        ({"orthographic": True}, "not supported"),
     ],
 )
 def test_bad_frame_is_named_with_its_cause(tmp_path, change, cause):
     document = transforms_document(make_shots())
     document["frames"][2] |= change
-    with pytest.raises(ValueError, match=rf"transforms\.json: .*far_02\.png.*{cause}"):
+    scene = load_scene(write_json(tmp_path / "transforms.json", document), with_images=False)
+    assert len(scene.views) == 11
+    assert re.search(rf"transforms\.json: .*far_02\.png.*{cause}", scene.notes[0])
+    for frame in document["frames"][:7]:
+        frame |= change
+    with pytest.raises(ValueError, match=rf"transforms\.json: .*far_00\.png.*{cause}.*7 of"):
         load_scene(write_json(tmp_path / "transforms.json", document), with_images=False)
+
+
+FOCAL, MATRIX = 35.2, [[35.2, 0, 16], [0, 35.2, 12], [0, 0, 1]]
+
+
+@pytest.mark.parametrize("per_frame", [False, True])
+@pytest.mark.parametrize(
+    "lens",
+    [
+        {"fx": FOCAL, "fy": FOCAL},
+        {"focal_x": FOCAL},
+        {"focalLength": FOCAL},
+        {"focal_length": 2.2, "sensor_width": 2},
+        {"x_fov": math.degrees(ANGLE_X)},
+        {"y_fov": math.degrees(2 * math.atan(12 / FOCAL))},
+        {"FovX": ANGLE_X},
+        {"fov_x": math.degrees(ANGLE_X)},
+        {"K": MATRIX},
+        {"intrinsics": np.ravel(MATRIX, order="F").tolist()},
+        {"fl_x": FOCAL, "focal_length": 4.5, "camera_angle_y": 1},
+    ],
+    ids=lambda lens: "-".join(lens),
+)
+def test_spellings_of_the_focal_length(tmp_path, lens, per_frame):
+    frames = [frame | (lens if per_frame else {}) for frame in poses_only(make_shots())]
+    shared = {"fl_x": 99, "fl_y": 99} if per_frame else lens
+    write_json(tmp_path / "transforms.json", {"frames": frames, "width": 32, "H": 24} | shared)
+    scene = load_scene(tmp_path, with_images=False)
+    np.testing.assert_allclose(scene.views[5].intrinsics, MATRIX)
 
 
 @pytest.mark.parametrize(

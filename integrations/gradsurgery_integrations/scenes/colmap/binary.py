@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 _read_u32 = struct.Struct("<I").unpack_from
 _read_u64 = struct.Struct("<Q").unpack_from
 _POSE_BYTES = 7 * 8
-_POINT = np.dtype([("id", "<u8"), ("xyz", "<f8", 3), ("rgb", "u1", 3)])
+POINT = np.dtype([("id", "<u8"), ("xyz", "<f8", 3), ("rgb", "u1", 3)])
 _OBSERVATION = np.dtype([("xy", "<f8", 2), ("point", "<u8")])
 _NO_POINT = np.iinfo(np.uint64).max
 
@@ -114,9 +114,9 @@ def walk(path: Path) -> Records:
 def read_points(records: Records) -> NDArray[np.void]:
     """The fields `id`, `xyz` and `rgb` of every point, in order of id."""
     if not records.starts:
-        return np.zeros(0, _POINT)
-    windows = sliding_window_view(np.fromfile(records.path, np.uint8), _POINT.itemsize)
-    points = windows[np.asarray(records.starts)].view(_POINT)[:, 0]
+        return np.zeros(0, POINT)
+    windows = sliding_window_view(np.fromfile(records.path, np.uint8), POINT.itemsize)
+    points = windows[np.asarray(records.starts)].view(POINT)[:, 0]
     return np.asarray(points.take(np.argsort(points["id"], kind="stable")))
 
 

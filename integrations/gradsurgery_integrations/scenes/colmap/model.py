@@ -1,16 +1,25 @@
 """A COLMAP model, text or binary, opened with errors that name the file at fault."""
 
+import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pycolmap
+from numpy.typing import NDArray
 
-from gradsurgery_integrations.scenes.colmap.binary import Records, walk
-from gradsurgery_integrations.scenes.colmap.text import copy_records
+from gradsurgery_integrations.scenes.colmap.binary import (
+    POINT,
+    read_observations,
+    read_points,
+    walk,
+)
+from gradsurgery_integrations.scenes.colmap.text import TextFile
+from gradsurgery_integrations.scenes.raw.foreign import refuse_stand_in
+from gradsurgery_integrations.scenes.raw.quiet import quiet_pycolmap
 
 _PARTS = ("cameras", "rigs", "frames", "images", "points3D")  # in the order COLMAP reads them
 _OPTIONAL = ("rigs", "frames")
@@ -19,18 +28,17 @@ _REFERS_TO = {
     "rigs": ("cameras",),
     "frames": ("rigs",),
     "images": ("cameras", "frames"),
-    "points3D": ("images",),
 }
 
 
 @dataclass(frozen=True)
 class ColmapModel:
-    """An open model: pycolmap's reconstruction, and the records to read in bulk."""
+    """An open model: pycolmap's cameras and poses, and the rest as arrays."""
 
     files: dict[str, Path]  # the user's files, by part
     reconstruction: pycolmap.Reconstruction
-    images: Records
-    points: Records | None
+    points: NDArray[np.void]  # `id`, `xyz` and `rgb`, in order of id
+    observations: Iterable[tuple[int, NDArray[np.uint64]]]  # an image's id, and its points'
 
     @property
     def is_text(self) -> bool:
@@ -42,9 +50,21 @@ def is_model(folder: Path) -> bool:
     return any(_files(folder, suffix) for suffix in (".bin", ".txt"))
 
 
+def count_images(folder: Path) -> int:
+    """How many images a model has. Zero if it is incomplete or broken."""
+    try:
+        path = _complete_files(folder)["images"]
+        if path.suffix == ".bin":
+            return len(walk(path).starts)
+        with TextFile(path).records() as records:
+            return sum(1 for _ in records)
+    except (ValueError, OSError):
+        return 0
+
+
 def _files(folder: Path, suffix: str) -> dict[str, Path]:
     paths = {part: folder / (part + suffix) for part in _PARTS}
-    return {part: path for part, path in paths.items() if path.is_file()}
+    return {part: path for part, path in paths.items() if os.path.isfile(path)}
 
 
 def _complete_files(folder: Path) -> dict[str, Path]:
@@ -58,31 +78,34 @@ def _complete_files(folder: Path) -> dict[str, Path]:
     return files
 
 
-@contextmanager
-def open_model(folder: Path) -> Iterator[ColmapModel]:
+def open_model(folder: Path) -> ColmapModel:
+    """pycolmap is not shown the points: it refuses the tracks that converters make up for them."""
     files = _complete_files(folder)
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        if files["images"].suffix == ".txt":
-            reconstruction = _read_text(files, scratch)
-            reconstruction.write_binary(scratch)
-            records = {part: walk(scratch / f"{part}.bin") for part in files}
-        else:
-            records = {part: walk(path) for part, path in files.items()}
-            reconstruction = _read(files, files)
-        yield ColmapModel(files, reconstruction, records["images"], records.get("points3D"))
+    for path in files.values():
+        refuse_stand_in(path)
+    posed = {part: path for part, path in files.items() if part != "points3D"}
+    if files["images"].suffix == ".txt":
+        return _open_text(files, posed)
+    records = {part: walk(path) for part, path in files.items()}
+    points = read_points(records["points3D"]) if "points3D" in files else np.zeros(0, POINT)
+    return ColmapModel(files, _read(posed, files), points, read_observations(records["images"]))
 
 
-def _read_text(files: dict[str, Path], scratch: Path) -> pycolmap.Reconstruction:
-    copies = {part: scratch / path.name for part, path in files.items()}
-    complaints = [c for part in files if (c := copy_records(files[part], copies[part]))]
-    try:
-        reconstruction = _read(copies, files)
-    except ValueError as error:
-        raise ValueError("; ".join([str(error), *complaints])) from None
+def _open_text(files: dict[str, Path], posed: dict[str, Path]) -> ColmapModel:
+    texts = {part: TextFile(path) for part, path in files.items()}
+    points = texts["points3D"].points() if "points3D" in files else np.zeros(0, POINT)
+    with tempfile.TemporaryDirectory() as scratch:
+        copies = {part: Path(scratch, path.name) for part, path in posed.items()}
+        for part, copy in copies.items():
+            texts[part].copy(copy)
+        complaints = [text.complaint for text in texts.values() if text.complaint]
+        try:
+            reconstruction = _read(copies, files)
+        except ValueError as error:
+            raise ValueError("; ".join([str(error), *complaints])) from None
     if complaints:
         raise ValueError(complaints[0])
-    return reconstruction
+    return ColmapModel(files, reconstruction, points, texts["images"].observations.items())
 
 
 def _read(files: dict[str, Path], originals: dict[str, Path]) -> pycolmap.Reconstruction:
@@ -110,25 +133,13 @@ def _complaint(part: str, files: dict[str, Path], error: Exception) -> str:
 
 def _read_parts(files: dict[str, Path], parts: list[str]) -> pycolmap.Reconstruction:
     """Read the given parts, with empty files standing in for the others."""
-    folder, suffix = files["images"].parent, files["images"].suffix
-    if len(parts) == len(files) and "points3D" in files:
-        return _read_folder(folder, suffix)
-    with tempfile.TemporaryDirectory() as name:
+    suffix, reconstruction = files["images"].suffix, pycolmap.Reconstruction()
+    with tempfile.TemporaryDirectory() as scratch, quiet_pycolmap():
         for part in {*files, "points3D"}:
-            target = Path(name, part + suffix)
+            target = Path(scratch, part + suffix)
             if part in parts:
                 shutil.copyfile(files[part], target)
             else:
                 target.write_bytes(bytes(8) if suffix == ".bin" else b"")
-        return _read_folder(Path(name), suffix)
-
-
-def _read_folder(folder: Path, suffix: str) -> pycolmap.Reconstruction:
-    reconstruction = pycolmap.Reconstruction()
-    level = pycolmap.logging.minloglevel
-    pycolmap.logging.minloglevel = int(pycolmap.logging.FATAL)  # it logs what it also raises
-    try:
-        (reconstruction.read_binary if suffix == ".bin" else reconstruction.read_text)(folder)
-    finally:
-        pycolmap.logging.minloglevel = level
+        (reconstruction.read_binary if suffix == ".bin" else reconstruction.read_text)(scratch)
     return reconstruction

@@ -10,9 +10,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gradsurgery_integrations.scenes.raw.foreign import refuse_stand_in
 from gradsurgery_integrations.scenes.raw.lens import Lens
 
 LARGEST_COORDINATE = 1e30  # anything beyond is as good as infinite in float32
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Why a view cannot be used: a heading that similar faults share, and this one's cause."""
+
+    kind: str
+    error: Exception
 
 
 @dataclass
@@ -28,6 +37,13 @@ class Shot:
     mask: str | None = None  # relative to `folder`
     is_test: bool = False
     depth: float | None = None
+    fault: Fault | None = None
+
+    @classmethod
+    def failed(cls, name: str, folder: Path, image: str, error: Exception) -> "Shot":
+        """A record without a usable camera. It keeps its place until the split has been made."""
+        lens, fault = Lens(1, 1, 1, 1, 0, 0), Fault("Bad camera", error)
+        return cls(name, np.eye(4)[:3], lens, folder, folder, image, fault=fault)
 
 
 @dataclass
@@ -36,6 +52,7 @@ class Cloud:
 
     points: NDArray[np.float64] = field(default_factory=lambda: np.zeros((0, 3)))
     colors: NDArray[np.float32] = field(default_factory=lambda: np.zeros((0, 3), np.float32))
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -45,6 +62,8 @@ class RawCapture:
     shots: list[Shot]
     cloud: Cloud
     split: str | None = None  # set where the data set names its own test views
+    notes: list[str] = field(default_factory=list)
+    photo_notes: list[str] = field(default_factory=list)  # of no interest without the photos
 
 
 def clean_name(name: str) -> str:
@@ -54,18 +73,32 @@ def clean_name(name: str) -> str:
     return unicodedata.normalize("NFC", posixpath.normpath(name.replace("\\", "/")))
 
 
-def checked_cloud(points: NDArray[Any], colors: NDArray[Any], source: Path) -> Cloud:
-    broken = int((~(np.abs(points) < LARGEST_COORDINATE).all(axis=1)).sum())
-    if broken:
-        raise ValueError(f"{source}: {broken} of {len(points)} points are not finite")
-    return Cloud(points.astype(np.float64, copy=False), colors.astype(np.float32, copy=False))
+def is_finite(points: NDArray[Any]) -> NDArray[np.bool_]:
+    return np.asarray((np.abs(points) < LARGEST_COORDINATE).all(axis=1))
+
+
+def finite_cloud(points: NDArray[Any], colors: NDArray[Any], source: Path | None) -> Cloud:
+    kept, notes = is_finite(points), []
+    if not kept.all():
+        count = f"{(~kept).sum():,} of {len(points):,} points"
+        notes.append(f"Left out {count} of {source}: they are not finite.")
+        points, colors = points[kept], colors[kept]
+    points, colors = points.astype(np.float64, copy=False), colors.astype(np.float32, copy=False)
+    return Cloud(points, colors, notes)
 
 
 def read_json(path: Path) -> Any:
+    refuse_stand_in(path)
     try:
         return json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path}: truncated or not valid JSON: {error}") from None
+
+
+def require_object(entry: Any) -> dict[str, Any]:
+    if not isinstance(entry, dict):
+        raise ValueError(f"expected an object, found {entry!r:.80}")
+    return entry
 
 
 def numbers(entry: dict[str, Any], key: str, *shapes: tuple[int, ...]) -> NDArray[np.float64]:

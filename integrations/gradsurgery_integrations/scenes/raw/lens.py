@@ -1,6 +1,7 @@
 """Camera calibration, and the warp that removes a lens's distortion."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -12,6 +13,10 @@ from numpy.typing import NDArray
 Size = tuple[int, int]  # width, height
 
 PANORAMA = "EQUIRECTANGULAR"
+_PANORAMA_NAMES = re.compile(r"equirect|spher|panoram|latlong|omnidirectional", re.IGNORECASE)
+_PATCH_SIZES = (14, 16)  # of the networks that estimate poses, such as VGGT and DUSt3R
+_LARGEST_WORKING_SIZE = 1100
+_LARGEST_STRETCH = 0.05
 _NODE_SPACING = 1 / 200  # in focal lengths
 
 
@@ -63,12 +68,47 @@ class Lens:
         fx, fy, cx, cy = self.fx * x, self.fy * y, self.cx * x, self.cy * y
         return replace(self, width=size[0], height=size[1], fx=fx, fy=fy, cx=cx, cy=cy)
 
+    def reduced(self, factor: float) -> "Lens":
+        width, height = (max(1, round(side / factor)) for side in (self.width, self.height))
+        return self.resized((width, height))
+
+    def for_photo(self, size: Size) -> "Lens":
+        """The lens of a photo that was calibrated at another size."""
+        lens = self.resized(size)
+        is_stretched = self.fx != self.fy or self.width % 14 == self.height % 14 == 0  # as by VGGT
+        if is_stretched or same_shape(size, (self.width, self.height)):
+            return lens
+        # Square pixels at a rounded size: the photo was cropped to it, as by DUSt3R.
+        scale = min(size[0] / self.width, size[1] / self.height)
+        cx = size[0] / 2 + (self.cx - self.width / 2) * scale
+        cy = size[1] / 2 + (self.cy - self.height / 2) * scale
+        return replace(lens, fx=self.fx * scale, fy=self.fy * scale, cx=cx, cy=cy)
+
+
+def is_panorama(model: str) -> bool:
+    return _PANORAMA_NAMES.search(model) is not None
+
 
 def same_shape(first: tuple[float, float], second: tuple[float, float]) -> bool:
     """Whether one size is the other rescaled, allowing for rounding to whole pixels."""
     small, large = sorted((first, second))
     x, y = small[0] / large[0], small[1] / large[1]
     return abs(x - y) <= 1 / large[0] + 1 / large[1] + 0.002 * x
+
+
+def is_working_size(calibrated: tuple[float, float], size: Size) -> bool:
+    """Whether `calibrated` is `size` rescaled for a network and rounded to whole patches."""
+    stretch = abs(calibrated[0] / calibrated[1] * size[1] / size[0] - 1)
+    is_rescaled = calibrated[0] != size[0] and calibrated[1] != size[1]
+    return (
+        is_rescaled
+        and max(calibrated) <= _LARGEST_WORKING_SIZE
+        and any(
+            stretch <= min(_LARGEST_STRETCH, patch / min(calibrated))
+            for patch in _PATCH_SIZES
+            if calibrated[0] % patch == calibrated[1] % patch == 0
+        )
+    )
 
 
 @lru_cache(maxsize=4)

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gradsurgery_integrations.scenes.raw.capture import Cloud, checked_cloud
+from gradsurgery_integrations.scenes.raw.capture import Cloud, finite_cloud
+from gradsurgery_integrations.scenes.raw.foreign import refuse_stand_in
 
 # Only names that mean initial points: another PLY may be a mesh or a result, in another frame.
 _CONVENTIONAL_NAMES = ("points3D.ply", "points3d.ply", "sparse_pc.ply", "init.ply", "input.ply")
@@ -20,6 +21,7 @@ def find_cloud(folder: Path) -> Cloud:
 def read_ply(path: Path) -> Cloud:
     from trimesh.exchange.ply import load_ply  # slow to import, and most scenes have no PLY
 
+    refuse_stand_in(path)
     with path.open("rb") as file:
         try:
             loaded = load_ply(file, fix_texture=False, skip_materials=True)
@@ -33,7 +35,7 @@ def read_ply(path: Path) -> Cloud:
             colors = _columns(vertex["data"], "red", "green", "blue") if has_colors else None
         except (ValueError, LookupError, TypeError) as error:
             raise ValueError(f"{path}: truncated or not a PLY point cloud: {error}") from None
-    return checked_cloud(points, _unit_colors(colors, len(points)), path)
+    return finite_cloud(points, _unit_colors(colors, len(points)), path)
 
 
 def _columns(data: Any, *names: str) -> NDArray[Any]:

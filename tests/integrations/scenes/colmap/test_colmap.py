@@ -14,6 +14,7 @@ from tests.integrations.scenes.writers import (
     ground_points,
     make_shots,
     write_colmap_scene,
+    write_images,
     write_model,
 )
 
@@ -69,7 +70,9 @@ def test_relative_path_out_of_the_model_folder(tmp_path, monkeypatch):
     assert_photos_match_views(load_scene("../0"))
 
 
-@pytest.mark.parametrize("place", ["sparse", "sparse/1", "colmap/sparse/0"])
+@pytest.mark.parametrize(
+    "place", ["sparse", "sparse/1", "sparse/aligned", "colmap/sparse/0", "model"]
+)
 def test_model_is_found_in_the_usual_places(tmp_path, place):
     shutil.rmtree(write_colmap_scene(tmp_path) / "sparse")
     write_model(tmp_path / place, make_shots())
@@ -152,16 +155,23 @@ def test_binary_file_with_a_wrong_count_is_refused(tmp_path, part, count):
 
 @pytest.mark.parametrize("has_headers", [True, False])
 @pytest.mark.parametrize("part", PARTS)
-def test_text_file_that_lost_a_record_is_refused_by_name(tmp_path, part, has_headers):
+def test_text_file_that_lost_a_record_is_named(tmp_path, part, has_headers):
     rig_model(tmp_path, binary=False)
     path = tmp_path / f"{part}.txt"
     lines = [row for row in path.read_text().splitlines(True) if has_headers or row[0] != "#"]
-    before_last_line = "".join(lines[:-1])
-    cuts = {*range(0, len(before_last_line), 23), *np.cumsum([len(row) for row in lines[:-1]])}
-    for size in cuts:
-        path.write_text(before_last_line[:size])
-        with pytest.raises(ValueError, match=rf"{part}\.txt"):
-            load_scene(tmp_path, with_images=False)
+    lines = lines[: -2 if part == "images" else -1]
+    text = "".join(lines)
+    for size in {*range(0, len(text), 23), *np.cumsum([len(row) for row in lines])}:
+        path.write_text(text[:size])
+        try:
+            scene = load_scene(tmp_path, with_images=False)
+        except ValueError as error:
+            said = str(error)
+        else:  # without its header, a cloud that was cut is like one that was filtered
+            assert part == "points3D"
+            assert not has_headers or not len(scene.points)
+            said = " ".join(scene.notes) if len(scene.points) else "points3D.txt"
+        assert f"{part}.txt" in said
 
 
 def test_poses_without_their_blank_lines_are_not_halved(tmp_path):
@@ -171,34 +181,113 @@ def test_poses_without_their_blank_lines_are_not_halved(tmp_path):
         load_scene(tmp_path, with_images=False)
 
 
-@pytest.mark.parametrize(
-    ("part", "offset", "values", "message"),
-    [
-        ("images", 12, [np.nan], r"images\.bin: the pose of far_00\.png is not finite"),
-        ("images", 44, [np.inf], r"images\.bin: the pose of far_00\.png is not finite"),
-        ("images", 12, [0] * 4, r"images\.bin: the pose of far_00\.png .*not a rotation"),
-        ("cameras", 32, [-1], r"cameras\.bin: camera 1: .*positive size and focal length"),
-        ("cameras", 12, [0.1], r"cameras\.bin: record 1: unknown camera model"),
-        ("points3D", 16, [np.nan], r"points3D\.bin: 1 of 200 points are not finite"),
-    ],
-)
-def test_bad_number_in_a_binary_model(tmp_path, capfd, part, offset, values, message):
-    with (write_model(tmp_path, make_shots(), rigs=False) / f"{part}.bin").open("r+b") as file:
+def overwrite(path, offset, values):
+    with path.open("r+b") as file:
         file.seek(offset)
         file.write(np.array(values, "<f8").tobytes())
-    with pytest.raises(ValueError, match=message):
-        load_scene(tmp_path, with_images=False)
+
+
+@pytest.mark.parametrize(
+    ("part", "offset", "values", "cause"),
+    [
+        ("images", 12, [np.nan], "images.bin: the pose of far_00.png is not finite"),
+        ("images", 44, [np.inf], "images.bin: the pose of far_00.png is not finite"),
+        ("images", 12, [0] * 4, "images.bin: the pose of far_00.png is mirrored or singular"),
+        ("cameras", 32, [-1], "cameras.bin: camera 1: the calibration must be finite, with a posi"),
+        ("cameras", 32, [np.nan], "cameras.bin: camera 1: the calibration is not finite"),
+    ],
+)
+def test_bad_camera_in_a_binary_model_is_left_out(tmp_path, capfd, part, offset, values, cause):
+    whole = load_scene(write_colmap_scene(tmp_path, rigs=False))
+    overwrite(tmp_path / f"sparse/0/{part}.bin", offset, values)
+    scene = load_scene(tmp_path)
+    assert names(scene) == names(whole)[1:]
+    assert names(scene, scene.test_indices) == ["near_01.png"]
+    np.testing.assert_array_equal(scene.poses, whole.poses[1:])
+    assert_photos_match_views(scene)
+    (note,) = scene.notes
+    assert cause in scene.left_out["far_00.png"]
+    assert "far_00.png" in note
     assert capfd.readouterr().err == ""
 
 
-@pytest.mark.parametrize("part", ["images", "frames"])
-def test_non_finite_pose_in_a_text_model(tmp_path, part):
-    path = write_model(tmp_path, make_shots(), binary=False) / f"{part}.txt"
-    rows = [row.split(" ") for row in path.read_text().splitlines() if row[:1] != "#"]
-    rows[0][6] = "-nan"
-    path.write_text("\n".join(map(" ".join, rows)))
-    with pytest.raises(ValueError, match=rf"{part}\.txt: line 1: nan is not finite"):
+def test_unknown_camera_model_in_a_binary_file(tmp_path):
+    overwrite(write_model(tmp_path, make_shots(), rigs=False) / "cameras.bin", 12, [0.1])
+    with pytest.raises(ValueError, match=r"cameras\.bin: record 1: unknown camera model"):
         load_scene(tmp_path, with_images=False)
+
+
+def test_bad_point_in_a_binary_model_is_left_out(tmp_path):
+    overwrite(write_model(tmp_path, make_shots()) / "points3D.bin", 16, [np.nan])
+    scene = load_scene(tmp_path, with_images=False)
+    np.testing.assert_allclose(scene.points, ground_points()[1:], atol=1e-6)
+    assert "Left out 1 of 200 points" in scene.notes[0]
+    assert np.isfinite(scene.depths).all()
+
+
+def edit_records(path, edit):
+    rows = [row.split(" ") for row in path.read_text().splitlines() if row[:1] != "#"]
+    edit(rows)
+    path.write_text("".join(" ".join(row) + "\n" for row in rows))
+
+
+@pytest.mark.parametrize("value", ["-nan", "-nan(ind)", "NaN", "1.#QNAN", "inf", "-1.#INF"])
+@pytest.mark.parametrize(
+    ("part", "column", "views", "points"),
+    [
+        ("cameras", 4, 11, 200),
+        ("images", 1, 11, 200),
+        ("images", 6, 11, 200),
+        ("frames", 6, 11, 200),
+        ("points3D", 2, 12, 199),
+        ("points3D", 7, 12, 200),
+    ],
+)
+def test_non_finite_number_in_a_text_model(tmp_path, value, part, column, views, points):
+    write_model(tmp_path, make_shots(), binary=False, rigs=part == "frames")
+    edit_records(tmp_path / f"{part}.txt", lambda rows: rows[0].__setitem__(column, value))
+    scene = load_scene(tmp_path, with_images=False)
+    assert (len(scene.views), len(scene.points)) == (views, points)
+    assert len(scene.notes) == (column != 7)
+
+
+@pytest.mark.parametrize("track", ["", "0 0", "1 0 1 0", "999 999", "-1 -1", "0"])
+def test_tracks_may_say_anything(tmp_path, track):
+    clean = load_scene(write_colmap_scene(tmp_path, binary=False))
+
+    def make_up(rows):
+        rows[:] = [[*row[:8], track] for row in rows]
+
+    edit_records(tmp_path / "sparse/0/points3D.txt", make_up)
+    assert_same_scene(load_scene(tmp_path), clean)
+    np.testing.assert_array_equal(load_scene(tmp_path).depths, clean.depths)
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_cloud_of_another_model_gives_points_but_no_depths(tmp_path, binary):
+    other = pycolmap.Reconstruction(write_model(tmp_path / "other", make_shots(far=20)))
+    other.transform(pycolmap.Sim3d(30.0, pycolmap.Rotation3d(), np.zeros(3)))
+    (other.write_binary if binary else other.write_text)(tmp_path / "other")
+    model = write_model(tmp_path / "model", make_shots(), binary=binary)
+    shutil.copy(tmp_path / "other" / ("points3D.bin" if binary else "points3D.txt"), model)
+    scene = load_scene(model, with_images=False)
+    np.testing.assert_allclose(scene.points, 30 * ground_points(), atol=1e-4)
+    assert scene.depths is None
+
+
+@pytest.mark.parametrize("binary", [True, False])
+@pytest.mark.parametrize("parent", ["sparse", "colmap/sparse"])
+def test_of_several_models_the_largest_is_read(tmp_path, parent, binary):
+    shots = make_shots()
+    write_images(tmp_path / "images", shots)
+    for number, count in ((0, 2), (2, 5), (10, 12), (11, 12)):
+        write_model(tmp_path / parent / str(number), shots[:count], binary=binary, points=number)
+    (write_model(tmp_path / parent / "1", shots) / "images.bin").write_bytes(b"")
+    for path in (tmp_path, tmp_path / parent):
+        scene = load_scene(path)
+        assert (len(scene.views), len(scene.points)) == (12, 10)
+        assert "Of 5 COLMAP models" in scene.notes[0]
+    assert len(load_scene(tmp_path / parent / "2").views) == 5
 
 
 @pytest.mark.parametrize("part", ["cameras", "images", "rigs", "frames"])
