@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsurgery.functional import reconcile
-from gradsurgery.rules import LinearRule, RandomRule, Rule, make_rule
+from gradsurgery._engine.reconcile import reconcile
+from gradsurgery.rules import LossRule, RandomRule, Rule, make_rule
 from gradsurgery.rules.base import Promise
 
 _TOLERANCE = 1e-8
@@ -46,7 +46,7 @@ def check_on(rule: Rule, gradients: Tensor) -> None:
     """Check one float64 matrix of gradients, of an even width and without zero rows."""
     trial = _Trial(rule, gradients)
     checks: list[Callable[[_Trial], None]] = [_is_pure, _passes_non_finite_on, _scopes_agree]
-    if not isinstance(rule, LinearRule):
+    if not isinstance(rule, LossRule) or rule.skips_zero_groups:
         checks.append(_zero_groups_sit_out)
     checks += [check for promise, check in _PROMISES.items() if rule.keeps(promise)]
     for check in checks:
@@ -95,7 +95,7 @@ def _scopes_agree(trial: _Trial) -> None:
     if isinstance(trial.rule, RandomRule) or "global" not in trial.rule.scopes:
         return
     halves = trial.gradients.chunk(2, dim=1)
-    tensors = list(zip(*halves, strict=True))
+    tensors = list(zip(*halves))
     whole = trial.run(trial.gradients, "global")
     trial.expect_close(torch.cat(trial.run(tensors, "global")), whole, "differs across tensors")
     apart = torch.cat([trial.run(half, "global") for half in halves])

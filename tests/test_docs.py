@@ -1,14 +1,15 @@
 """The docs' code runs, their links lead somewhere, and their table is the registry's."""
 
 import doctest
-import importlib
 import re
+import sys
 from pathlib import Path
 
 import pytest
 
+import gradsurgery.testing  # noqa: F401
 from gradsurgery.rules import registry
-from gradsurgery.rules.table import markdown_table
+from gradsurgery.rules.__main__ import markdown_table
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")])
@@ -48,9 +49,12 @@ def test_links_lead_somewhere(page):
 
 
 def test_docstring_examples():
-    names = ["functional", "optimizer", "rules.registry", "testing", "variance.estimator"]
-    results = [doctest.testmod(importlib.import_module(f"gradsurgery.{name}")) for name in names]
-    assert all(result.attempted and not result.failed for result in results)
+    modules = [
+        module for name, module in sys.modules.items() if name.split(".")[0] == "gradsurgery"
+    ]
+    results = [doctest.testmod(module) for module in modules]
+    assert sum(result.attempted > 0 for result in results) >= 6
+    assert not any(result.failed for result in results)
 
 
 def test_the_rule_table_is_current():

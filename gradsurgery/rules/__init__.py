@@ -1,4 +1,4 @@
-"""One file per rule. Each registers itself, so a new file is all that a new rule needs."""
+"""The rules, one to a file. Each registers itself, so a new file is all that a new rule needs."""
 
 import importlib
 import pkgutil
@@ -8,6 +8,7 @@ from gradsurgery.rules.base import (
     CoordinateRule,
     GramRule,
     LinearRule,
+    LossRule,
     RandomRule,
     Rule,
     Scope,
@@ -27,6 +28,7 @@ __all__ = [
     "GramRule",
     "Groups",
     "LinearRule",
+    "LossRule",
     "RandomRule",
     "Round",
     "Rule",

@@ -7,16 +7,16 @@ import math
 import torch
 from torch import Tensor
 
-from gradsurgery.rules.groups import Groups
-from gradsurgery.rules.preference import PreferenceRule
-from gradsurgery.rules.registry import register_rule
-from gradsurgery.solvers.geometry import (
+from gradsurgery.rules._solvers.geometry import (
     RESOLUTION,
     norms_and_cosines,
     spectrum,
     squared_norms,
     times,
 )
+from gradsurgery.rules.base import PreferenceRule
+from gradsurgery.rules.groups import Groups
+from gradsurgery.rules.registry import register_rule
 
 
 @register_rule("aligned_mtl")

@@ -1,26 +1,32 @@
-"""The two protocols a rule can follow, and what every rule declares about itself."""
+"""The kinds of rule, and what every rule declares about itself."""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, ClassVar, Literal
+import math
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from gradsurgery.rules.groups import Groups, Round
+from gradsurgery.rules.groups import Groups, PerGroup, Round, checked_per_group
 
-Scope = Literal["global", "tensor", "row"]
-SCOPES: tuple[Scope, ...] = ("global", "tensor", "row")
+if TYPE_CHECKING:
+    from typing import Literal
 
-Promise = Literal[
-    "scale_equivariant",  # rule(s·G) = s·rule(G) for s > 0, so a loss scale does not matter
-    "permutation_invariant",  # the order of the groups does not matter
-    "non_conflicting",  # the result has no negative inner product with any group
-    "non_conflicting_pair",  # the same, for two groups only
-    "linear_when_aligned",  # without conflict, the plain sum or mean, as `output_scale` says
-    "sync_free_pair",  # two groups take only element-wise ops, which never wait for a device
-]
+    Scope = Literal["global", "param_group", "tensor", "row"]
+    Promise = Literal[
+        "scale_equivariant",  # rule(s·G) = s·rule(G) for s > 0, so a loss scale does not matter
+        "permutation_invariant",  # the order of the groups does not matter
+        "non_conflicting",  # the result has no negative inner product with any group
+        "non_conflicting_pair",  # the same, for two groups only
+        "linear_when_aligned",  # without conflict, the plain sum or mean, as `output_scale` says
+        "sync_free_pair",  # two groups take only element-wise ops, which never wait for a device
+    ]
+else:
+    Scope = Promise = str
+
+SCOPES: tuple[Scope, ...] = ("global", "param_group", "tensor", "row")
 
 
 @dataclasses.dataclass
@@ -49,6 +55,11 @@ class Rule:
     def options(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
+    @property
+    def minds_scaled_losses(self) -> bool:
+        """Whether the result changes if the losses that the rule is given carry a loss scale."""
+        return False
+
     def keeps(self, promise: Promise) -> bool:
         """Whether a promise holds under this instance's options."""
         return promise in self.promises and promise not in self.waived()
@@ -59,6 +70,10 @@ class Rule:
 
     def begin(self, round: Round) -> None:
         """Called once a round, before any gradient is changed: the place to refuse it."""
+
+    def _latest(self, round: Round, key: str, default: float) -> float:
+        """An entry of the state, as this round has left it so far."""
+        return round.staged.get(key, self.state.get(key, default))
 
     def _expect(self, holds: bool, option: str, expectation: str) -> None:
         if not holds:
@@ -78,6 +93,26 @@ class GramRule(Rule):
         raise NotImplementedError
 
 
+@dataclasses.dataclass
+class PreferenceRule(GramRule):
+    """A rule that can favour some groups. Only the ratios of the preferences matter."""
+
+    preference: PerGroup | None = None
+
+    def __post_init__(self) -> None:
+        if self.preference is not None:
+            self.preference = checked_per_group(self.preference, "preference", positive=True)
+
+    def waived(self) -> tuple[Promise, ...]:
+        return (
+            ("permutation_invariant", "linear_when_aligned") if self.preference is not None else ()
+        )
+
+    def begin(self, round: Round) -> None:
+        if self.preference is not None:
+            round.in_order(self.preference)
+
+
 class CoordinateRule(Rule):
     """A rule that treats each coordinate on its own."""
 
@@ -86,13 +121,47 @@ class CoordinateRule(Rule):
         raise NotImplementedError
 
 
-class LinearRule(Rule):
-    """A multiple of the plain sum, which needs only a running total."""
+class LossRule(GramRule):
+    """A rule that does not look at gradients. It weights the losses, and with them the heads."""
 
-    cost = "running total"
+    cost = "one backward pass"
+    scopes: ClassVar[tuple[Scope, ...]] = ("global",)
+    #: Whether the ratios of the weights are the same whatever this round's losses, and whichever
+    #: groups join it later. Micro-batches can then be weighted as they come.
+    weighs_ahead: ClassVar[bool] = False
+    #: Whether a group whose gradient is all zeros is left out before the weights are chosen.
+    skips_zero_groups: ClassVar[bool] = False
+
+    def loss_weights(self, round: Round) -> list[float]:
+        """One weight for each of `round.names`. State is updated in `begin`, not here."""
+        raise NotImplementedError
+
+    def weigh(self, gram: Tensor, groups: Groups) -> Tensor:
+        weights = dict(zip(groups.round.names, self.loss_weights(groups.round)))
+        return groups.lookup(weights).expand(gram.shape[:2])
+
+    def _adam_step(self, round: Round, key: str, gradient: float, lr: float) -> None:
+        """Move `state[key]`, which starts at zero, as `torch.optim.Adam` would."""
+        steps = self._latest(round, f"steps of {key}", 0) + 1
+        mean = 0.9 * self._latest(round, f"mean of {key}", 0) + 0.1 * gradient
+        square = 0.999 * self._latest(round, f"square of {key}", 0) + 0.001 * gradient * gradient
+        change = mean / (1 - 0.9**steps) / (math.sqrt(square / (1 - 0.999**steps)) + 1e-8)
+        round.remember(key, self._latest(round, key, 0) - lr * change)
+        for name, value in (("steps", steps), ("mean", mean), ("square", square)):
+            round.remember(f"{name} of {key}", value)
+
+
+class LinearRule(LossRule):
+    """A multiple of the plain sum, which is the same in every scope."""
+
+    scopes = SCOPES
+    weighs_ahead = True
 
     def factor(self, group_count: int) -> float:
         raise NotImplementedError
+
+    def loss_weights(self, round: Round) -> list[float]:
+        return [self.factor(len(round.names))] * len(round.names)
 
 
 @dataclasses.dataclass
@@ -108,9 +177,11 @@ class RandomRule(Rule):
         round.remember("rounds", self.state.get("rounds", 0) + 1)
 
     def generator(self, groups: Groups, device: torch.device) -> torch.Generator:
-        key = (self.seed, int(self.state.get("rounds", 0)), groups.stream, groups.count)
+        return torch.Generator(device).manual_seed(self._key(groups.stream, groups.count))
+
+    def _key(self, *stream: int) -> int:
         # Python's hash of a tuple of integers is well mixed and the same in every process.
-        return torch.Generator(device).manual_seed(hash(key) % 2**63)
+        return hash((self.seed, int(self.state.get("rounds", 0)), *stream)) % 2**63
 
     def orders_of_others(self, groups: Groups) -> Tensor:
         """A (K - 1, K) table whose column i lists the groups other than i in random order."""

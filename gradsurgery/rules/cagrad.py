@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
 
+from gradsurgery.rules._solvers.active_set import segment_weights
+from gradsurgery.rules._solvers.geometry import RESOLUTION
+from gradsurgery.rules._solvers.trust_ball import best_step_in_ball
 from gradsurgery.rules.base import GramRule, Promise
 from gradsurgery.rules.groups import Groups
 from gradsurgery.rules.registry import register_rule
-from gradsurgery.solvers.geometry import RESOLUTION
-from gradsurgery.solvers.least_norm import segment_weights
-from gradsurgery.solvers.trust_ball import best_step_in_ball
 
 
 @register_rule("cagrad")
@@ -33,7 +32,7 @@ class CAGrad(GramRule):
     promises = ("scale_equivariant", "permutation_invariant", "sync_free_pair")
 
     c: float = 0.5
-    rescale: Literal["none", "1+c", "1+c^2"] = "none"
+    rescale: str = "none"
 
     def __post_init__(self) -> None:
         self._expect(0 <= self.c < math.inf, "c", "to be zero or more")

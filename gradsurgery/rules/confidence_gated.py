@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from gradsurgery.rules._solvers.active_set import project_each
+from gradsurgery.rules._solvers.geometry import column_sums, squared_norms
 from gradsurgery.rules.base import GramRule
 from gradsurgery.rules.groups import Groups
 from gradsurgery.rules.registry import register_rule
-from gradsurgery.rules.symmetric import projection_weights
-from gradsurgery.solvers.geometry import squared_norms
+from gradsurgery.rules.symmetric import pair_weights
 
 
 @register_rule("confidence_gated")
 @dataclass
 class ConfidenceGated(GramRule):
-    """Projects, per Gaussian, only the pairs whose cosine is below `-threshold`.
+    """Projects, per Gaussian, only the gradients with a cosine below `-threshold` to another.
 
     The CrossGrad-GS ablation names such a rule; this definition of it is our own.
 
@@ -24,8 +26,9 @@ class ConfidenceGated(GramRule):
         threshold: From 0, which gives `symmetric`, to below 1, where it nears `sum`.
     """
 
-    formula = "`symmetric` over the pairs with cos(gᵢ, gⱼ) < −threshold"
+    formula = "as `symmetric`, but gᵢ is projected only if some cos(gᵢ, gⱼ) < −threshold"
     paper = "Our definition, after the CrossGrad-GS ablation"
+    cost = "closed form for two groups, else K quadratic programs"
     default_scope = "row"
     output_scale = "sum"
     promises = (
@@ -43,4 +46,7 @@ class ConfidenceGated(GramRule):
     def weigh(self, gram: Tensor, groups: Groups) -> Tensor:
         norms = squared_norms(gram).sqrt()
         bound = norms.unsqueeze(-1) * (norms.unsqueeze(-2) * self.threshold)
-        return projection_weights(gram * (gram.abs() > bound))
+        if groups.count == 2:
+            return pair_weights(gram * (gram.abs() > bound))
+        kept = torch.eye(groups.count, dtype=gram.dtype, device=gram.device)
+        return column_sums(torch.where((gram < -bound).any(-1, True), project_each(gram), kept))

@@ -5,17 +5,16 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from gradsurgery.rules.base import Promise
-from gradsurgery.rules.groups import Groups
-from gradsurgery.rules.preference import PreferenceRule
-from gradsurgery.rules.registry import register_rule
-from gradsurgery.solvers.geometry import (
+from gradsurgery.rules._solvers.geometry import (
     RESOLUTION,
     norms_and_cosines,
     solve_cosines,
     squared_norms,
     times,
 )
+from gradsurgery.rules.base import PreferenceRule, Promise
+from gradsurgery.rules.groups import Groups
+from gradsurgery.rules.registry import register_rule
 
 
 @register_rule("config")

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from gradsurgery.rules._solvers.active_set import project_on_dual_cone
+from gradsurgery.rules._solvers.geometry import squared_norms, times
+from gradsurgery.rules.base import PreferenceRule
 from gradsurgery.rules.groups import Groups
-from gradsurgery.rules.preference import PreferenceRule
 from gradsurgery.rules.registry import register_rule
-from gradsurgery.solvers.geometry import (
-    squared_norms,
-    times,
-)
-from gradsurgery.solvers.least_norm import project_on_dual_cone
 
 
 @register_rule("dualproj")

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from gradsurgery.rules._solvers.bargaining import fair_weights
 from gradsurgery.rules.base import GramRule
 from gradsurgery.rules.groups import Groups
 from gradsurgery.rules.registry import register_rule
-from gradsurgery.solvers.bargaining import fair_weights
 
 
 @register_rule("fairgrad")

@@ -7,12 +7,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from gradsurgery.rules._solvers.geometry import squared_norms
 from gradsurgery.rules.base import GramRule
 from gradsurgery.rules.groups import Groups, Round
 from gradsurgery.rules.registry import register_rule
-from gradsurgery.solvers.geometry import (
-    squared_norms,
-)
 
 
 @register_rule("gradnorm")
@@ -37,17 +35,21 @@ class GradNorm(GramRule):
     def __post_init__(self) -> None:
         self._expect(0 <= self.alpha < math.inf, "alpha", "to be zero or more")
 
+    @property
+    def minds_scaled_losses(self) -> bool:
+        return bool(self.alpha)
+
     def begin(self, round: Round) -> None:
         if self.alpha:
-            for name, loss in zip(round.names, self._losses(round), strict=True):
+            for name, loss in zip(round.names, self._losses(round)):
                 if _key(name) not in self.state and 0 < loss < math.inf:
                     round.remember(_key(name), loss)
 
     def weigh(self, gram: Tensor, groups: Groups) -> Tensor:
         weights = squared_norms(gram).rsqrt()
         if self.alpha:
-            named = zip(groups.round.names, self._losses(groups.round), strict=True)
-            rates = groups.lookup([self._rate(name, loss) for name, loss in named])
+            named = zip(groups.round.names, self._losses(groups.round))
+            rates = groups.lookup({name: self._rate(name, loss) for name, loss in named})
             weights = weights * (rates / rates.amax(-1, True)).nan_to_num(1.0) ** self.alpha
         return weights * (groups.count / weights.sum(-1, keepdim=True))
 

@@ -7,12 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gradsurgery.rules._solvers.geometry import norms_and_cosines
 from gradsurgery.rules.base import GramRule, RandomRule
 from gradsurgery.rules.groups import Groups
 from gradsurgery.rules.registry import register_rule
-from gradsurgery.solvers.geometry import (
-    norms_and_cosines,
-)
 
 
 @register_rule("gradvac")
@@ -30,7 +28,7 @@ class GradVac(RandomRule, GramRule):
     formula = "as `pcgrad`, but up to the moving average of each pair's cosine instead of zero"
     paper = "Wang et al. 2021, arXiv:2010.05874"
     cost = "K steps"
-    scopes = ("global", "tensor")
+    scopes = ("global", "param_group", "tensor")
     output_scale = "sum"
     remembers_units = True
 
@@ -58,7 +56,7 @@ class GradVac(RandomRule, GramRule):
             wanted = reachable * ((1 - cosine**2) / (1 - reachable**2)).sqrt()
             corrected = corrected + length * (wanted - cosine).clamp(min=0) * chosen
             targets = targets + self.beta * (cosine - target) * chosen
-        for key, average in zip(keys, targets.flatten().tolist(), strict=True):
+        for key, average in zip(keys, targets.flatten().tolist()):
             groups.round.remember(key, average)
         return corrected.sum(-2) / norms
 
@@ -74,7 +72,7 @@ def _pair_keys(groups: Groups) -> list[str]:
         members = [[names[index] for index in unit] for unit in groups.members.tolist()]
     return [
         f"{unit}: {first} to {second}"
-        for unit, present in zip(groups.unit_names, members, strict=True)
+        for unit, present in zip(groups.unit_names, members)
         for first in present
         for second in present
     ]

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Hashable, Mapping, Sequence, Union
 
 import torch
 from torch import Tensor
 
 #: One number for each group, by name or in the round's order.
-PerGroup = Mapping[Hashable, float] | Sequence[float]
+PerGroup = Union[Mapping[Hashable, float], Sequence[float]]
 
 
 @dataclasses.dataclass
@@ -21,32 +21,40 @@ class Round:
     losses: Mapping[Hashable, Tensor | float] = dataclasses.field(default_factory=dict)
     #: The factor by which a GradScaler has multiplied every gradient.
     loss_scale: Tensor | None = None
+    #: The names as the caller listed them, with those that sit the round out. By default, `names`.
+    listed: Sequence[Hashable] = ()
     staged: dict[str, float] = dataclasses.field(default_factory=dict)
 
     def remember(self, key: str, value: float) -> None:
         """Set `rule.state[key]` when the round ends, unless a gradient was not finite."""
         self.staged[key] = value
 
-    def in_order(self, values: PerGroup) -> list[float]:
-        if isinstance(values, Mapping):
-            if missing := [name for name in self.names if name not in values]:
-                raise ValueError(f"No weight for the groups {missing}; found {list(values)}.")
-            return [values[name] for name in self.names]
-        if len(values) != len(self.names):
-            raise ValueError(
-                f"Expected one weight for each of the groups {list(self.names)}, found "
-                f"{len(values)}. Give weights by name if groups come and go."
-            )
-        return list(values)
+    def in_order(self, values: PerGroup | Mapping[Hashable, Any]) -> list[float]:
+        """The value of each of `names`."""
+        if not isinstance(values, Mapping):
+            listed = self.listed or self.names
+            if len(values) != len(listed):
+                raise ValueError(
+                    f"Expected one weight for each of the groups {list(listed)}, found "
+                    f"{len(values)}. Give weights by name if groups come and go."
+                )
+            values = dict(zip(listed, values))
+        missing = [name for name in self.names if name not in values]
+        if missing:
+            raise ValueError(f"No weight for the groups {missing}; found {list(values)}.")
+        return [values[name] for name in self.names]
 
-    def loss_values(self, needed_by: str) -> list[float]:
-        if missing := [name for name in self.names if name not in self.losses]:
+    def loss_values(self, needed_by: str, *, signed: bool = False) -> list[float]:
+        """The loss of each of `names`."""
+        missing = [name for name in self.names if name not in self.losses]
+        if missing:
             raise ValueError(
                 f"{needed_by} needs each group's loss, and has none for {missing}. Call "
                 "record_loss(loss) in each turn of grouped(), or pass losses= to reconcile()."
             )
         losses = [float(self.losses[name]) for name in self.names]
-        if any(loss < 0 for loss in losses):
+        self.losses = {**self.losses, **dict(zip(self.names, losses))}  # A GPU is asked once.
+        if not signed and any(loss < 0 for loss in losses):
             raise ValueError(f"{needed_by} needs losses that are not negative, found {losses}.")
         return losses
 
@@ -68,7 +76,7 @@ class Groups:
     def count(self) -> int:
         return len(self.round.names) if self.members is None else self.members.shape[1]
 
-    def lookup(self, values: PerGroup) -> Tensor:
+    def lookup(self, values: PerGroup | Mapping[Hashable, Any]) -> Tensor:
         """Each taking-part group's value, as float64 (units or 1, K)."""
         on_host = torch.tensor([self.round.in_order(values)], dtype=torch.float64, device="cpu")
         table = on_host.to(self.device, non_blocking=True)
@@ -81,6 +89,13 @@ class Groups:
             return torch.full(size, 1 / self.count, dtype=torch.float64, device=self.device)
         values = self.lookup(preference)
         return values / values.sum(-1, keepdim=True)
+
+
+def softmax(values: Sequence[float]) -> list[float]:
+    largest = max(values)
+    powers = [math.exp(value - largest) for value in values]
+    total = sum(powers)
+    return [power / total for power in powers]
 
 
 def checked_per_group(values: PerGroup, option: str, *, positive: bool) -> PerGroup:

@@ -5,15 +5,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from gradsurgery.rules.base import GramRule
-from gradsurgery.rules.groups import Groups
-from gradsurgery.rules.registry import register_rule
-from gradsurgery.solvers.geometry import (
+from gradsurgery.rules._solvers.geometry import (
     RESOLUTION,
     norms_and_cosines,
     solve_cosines,
     squared_norms,
 )
+from gradsurgery.rules.base import GramRule
+from gradsurgery.rules.groups import Groups
+from gradsurgery.rules.registry import register_rule
 
 
 @register_rule("imtl_g")

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
 
+from gradsurgery.rules._solvers.active_set import least_norm_in_hull, segment_weights
+from gradsurgery.rules._solvers.geometry import norms_and_cosines, squared_norms
 from gradsurgery.rules.base import GramRule, Promise
 from gradsurgery.rules.groups import Groups
 from gradsurgery.rules.registry import register_rule
-from gradsurgery.solvers.geometry import (
-    norms_and_cosines,
-    squared_norms,
-)
-from gradsurgery.solvers.least_norm import least_norm_in_hull, segment_weights
 
 
 @register_rule("mgda")
@@ -35,7 +31,7 @@ class MGDA(GramRule):
     output_scale = "mean"
     promises = ("scale_equivariant", "permutation_invariant", "non_conflicting", "sync_free_pair")
 
-    normalize: Literal["none", "l2", "loss", "loss+"] = "none"
+    normalize: str = "none"
 
     def __post_init__(self) -> None:
         choices = ("none", "l2", "loss", "loss+")
@@ -48,7 +44,8 @@ class MGDA(GramRule):
         if self.normalize in ("l2", "loss+"):
             _, gram = norms_and_cosines(gram)
         if self.normalize in ("loss", "loss+"):
-            losses = groups.lookup(groups.round.loss_values(f"mgda(normalize={self.normalize!r})"))
+            groups.round.loss_values(f"mgda(normalize={self.normalize!r})")
+            losses = groups.lookup(groups.round.losses)
             # A loss of zero, or one that is not finite, gives no scale to divide by.
             losses = torch.where((losses > 0) & losses.isfinite(), losses, 1.0)
             gram = gram / (losses.unsqueeze(-1) * losses.unsqueeze(-2))

@@ -8,14 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gradsurgery.rules._solvers.bargaining import fair_weights
+from gradsurgery.rules._solvers.geometry import RESOLUTION, squared_norms
 from gradsurgery.rules.base import GramRule
 from gradsurgery.rules.groups import Groups
 from gradsurgery.rules.registry import register_rule
-from gradsurgery.solvers.bargaining import fair_weights
-from gradsurgery.solvers.geometry import (
-    RESOLUTION,
-    squared_norms,
-)
 
 
 @register_rule("nash_mtl")

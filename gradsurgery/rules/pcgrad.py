@@ -5,13 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from gradsurgery.rules._solvers.geometry import squared_norms
 from gradsurgery.rules.base import GramRule, RandomRule
 from gradsurgery.rules.groups import Groups, Round
 from gradsurgery.rules.registry import register_rule
-from gradsurgery.rules.symmetric import projection_weights
-from gradsurgery.solvers.geometry import (
-    squared_norms,
-)
+from gradsurgery.rules.symmetric import pair_weights
 
 
 @register_rule("pcgrad")
@@ -39,7 +37,7 @@ class PCGrad(RandomRule, GramRule):
 
     def weigh(self, gram: Tensor, groups: Groups) -> Tensor:
         if groups.count == 2:
-            return projection_weights(gram)
+            return pair_weights(gram)
         identity = torch.eye(groups.count, dtype=gram.dtype, device=gram.device)
         # Row i holds the weights that make up the i-th projected gradient.
         projected = identity.expand_as(gram)

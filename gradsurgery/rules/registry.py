@@ -1,18 +1,17 @@
-"""Rules by name."""
+"""The registry of rules by name."""
 
 from __future__ import annotations
 
 import dataclasses
 import difflib
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, Callable, Mapping, Type, TypeVar, Union
 
 from torch import Tensor
 
 from gradsurgery.rules.base import SCOPES, GramRule, Rule, Scope
 from gradsurgery.rules.groups import Groups
 
-Definition = TypeVar("Definition", bound=type[Rule] | Callable[[Tensor], Tensor])
+Definition = TypeVar("Definition", bound=Union[Type[Rule], Callable[[Tensor], Tensor]])
 
 _RULES: dict[str, type[Rule]] = {}
 
@@ -57,7 +56,7 @@ def rule_class(name: str) -> type[Rule]:
     return _RULES[key]
 
 
-def make_rule(rule: str | Rule, /, **options: Any) -> Rule:
+def make_rule(rule: str | Rule, **options: Any) -> Rule:
     """A new instance of the named rule. An instance is returned as it is."""
     if isinstance(rule, Rule):
         if options:
@@ -92,7 +91,8 @@ def _canonical(name: str) -> str:
 
 def _check_option_names(rule_type: type[Rule], options: Mapping[str, Any]) -> None:
     valid = [field.name for field in dataclasses.fields(rule_type)]
-    if unknown := sorted(set(options) - set(valid)):
+    unknown = sorted(set(options) - set(valid))
+    if unknown:
         raise ValueError(
             f"Unknown option {', '.join(map(repr, unknown))} for the rule {rule_type.name!r}. "
             f"Its options: {', '.join(valid) or 'none'}."

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from gradsurgery.rules._solvers.active_set import project_each
+from gradsurgery.rules._solvers.geometry import squared_norms, times
+from gradsurgery.rules.base import PreferenceRule
 from gradsurgery.rules.groups import Groups
-from gradsurgery.rules.preference import PreferenceRule
 from gradsurgery.rules.registry import register_rule
-from gradsurgery.solvers.geometry import (
-    squared_norms,
-    times,
-)
-from gradsurgery.solvers.least_norm import project_on_dual_cone
 
 
 @register_rule("upgrad")
@@ -38,4 +35,4 @@ class UPGrad(PreferenceRule):
         shares = groups.shares(self.preference)
         if groups.count == 2:
             return shares - times(gram.clamp(max=0), shares) / squared_norms(gram)
-        return project_on_dual_cone(gram, shares.diag_embed()).sum(-2)
+        return times(project_each(gram).mT, shares)

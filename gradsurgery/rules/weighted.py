@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
-from gradsurgery.rules.base import GramRule
-from gradsurgery.rules.groups import Groups, PerGroup, Round, checked_per_group
+from gradsurgery.rules.base import SCOPES, LossRule
+from gradsurgery.rules.groups import PerGroup, Round, checked_per_group
 from gradsurgery.rules.registry import register_rule
 
 
 @register_rule("weighted")
 @dataclass
-class Weighted(GramRule):
-    """Sums the gradients with fixed weights.
+class Weighted(LossRule):
+    """Sums the losses with fixed weights.
 
     Args:
         weights: One number for each group, by name or in order. All ones by default.
     """
 
     formula = "Σ wᵢ gᵢ"
+    scopes = SCOPES
+    weighs_ahead = True
     output_scale = "sum"
     promises = ("scale_equivariant", "sync_free_pair")
 
@@ -34,7 +34,5 @@ class Weighted(GramRule):
         if self.weights is not None:
             round.in_order(self.weights)
 
-    def weigh(self, gram: Tensor, groups: Groups) -> Tensor:
-        if self.weights is None:
-            return gram.new_ones(gram.shape[:2])
-        return groups.lookup(self.weights).expand(gram.shape[:2])
+    def loss_weights(self, round: Round) -> list[float]:
+        return [1.0] * len(round.names) if self.weights is None else round.in_order(self.weights)

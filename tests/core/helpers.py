@@ -1,14 +1,30 @@
+import pytest
 import torch
 from torch import nn
 
 from gradsurgery import ReconciledOptimizer, reconcile
 
+TORCH = torch.__version__
 A, B = torch.tensor([1.0, 0.0]), torch.tensor([-1.0, 1.0])
 RECONCILED = [0.5, 1.5]
 
 
+def needs_torch(version):
+    return pytest.mark.skipif(version > TORCH, reason=f"needs torch {version}")
+
+
 def wrapped(*parameters, **options):
     return ReconciledOptimizer(torch.optim.SGD(parameters, lr=1.0), **options)
+
+
+def reconciled(gradients, *arguments, **options):
+    """`reconcile` with a loss of one for each group, which every rule accepts."""
+    return reconcile(gradients, *arguments, losses=[1.0] * len(gradients), **options)
+
+
+def sparse(rows, values, size):
+    checks = {"check_invariants": True} if TORCH >= "2.0" else {}
+    return torch.sparse_coo_tensor([rows], values, size, **checks)
 
 
 def zeros(*shape, **options):
@@ -23,7 +39,8 @@ def pull(optimizer, parameter, groups, **options):
 
 def assign(optimizer, parameters, groups, **options):
     for _, gradients in optimizer.grouped(groups, **options):
-        for parameter, gradient in zip(parameters, gradients, strict=True):
+        optimizer.record_loss(1.0)
+        for parameter, gradient in zip(parameters, gradients):
             parameter.grad = None if gradient is None else gradient.clone()
 
 
@@ -41,7 +58,7 @@ class TwoHeads(nn.Module):
         rivalry = features.float().mean()
         return [
             (head(features) - 1).float().square().mean() + sign * rivalry
-            for head, sign in zip(self.heads, (3, -2), strict=True)
+            for head, sign in zip(self.heads, (3, -2))
         ]
 
 
@@ -60,7 +77,8 @@ def reconcile_by_hand(losses, parameters, *arguments, **options):
     """Sets `.grad` without the wrapper."""
     parameters = list(parameters)
     groups = separate_gradients(losses, parameters)
-    for parameter, result in zip(parameters, reconcile(groups, *arguments, **options), strict=True):
+    results = reconcile(groups, *arguments, losses=[loss.detach() for loss in losses], **options)
+    for parameter, result in zip(parameters, results):
         parameter.grad = result
 
 

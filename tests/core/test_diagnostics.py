@@ -10,10 +10,7 @@ from tests.core.helpers import A, B, assign, pull, wrapped, zeros
 
 def two_tensors(**options):
     parameters = [zeros(2), zeros(2)]
-    inner = {
-        name: torch.optim.SGD([p], lr=1)
-        for name, p in zip(["means", "scales"], parameters, strict=True)
-    }
+    inner = {name: torch.optim.SGD([p], lr=1) for name, p in zip(["means", "scales"], parameters)}
     return ReconciledOptimizer(inner, **options), parameters
 
 

@@ -1,13 +1,31 @@
 """Every kind of parameter and gradient."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils import dlpack
 
 from gradsurgery import ReconciledOptimizer, reconcile
-from tests.core.helpers import RECONCILED, A, B, assign, wrapped, zeros
+from tests.core.helpers import RECONCILED, A, B, assign, sparse, wrapped, zeros
 
 pytestmark = pytest.mark.usefixtures("kernels")
+
+
+def reading_storage(gradient):
+    storage = getattr(gradient, "untyped_storage", gradient.storage)()
+    return lambda: torch.empty(0).set_(storage).tolist()
+
+
+#: Ways to hold on to a gradient's memory. Each gives a function that reads it.
+KEEPING = {
+    "itself": lambda gradient: gradient.tolist,
+    "detached": lambda gradient: gradient.detach().tolist,
+    "view": lambda gradient: gradient[:].tolist,
+    "numpy": lambda gradient: gradient.numpy().tolist,
+    "dlpack": lambda gradient: dlpack.from_dlpack(dlpack.to_dlpack(gradient)).tolist,
+    "storage": reading_storage,
+}
 
 
 def randn(*shape, seed=0, **options):
@@ -36,7 +54,7 @@ def test_mixed_dtypes_shapes_and_devices_are_one_vector(rule, device):
     groups = [
         [
             randn(*shape, seed=seed, dtype=dtype).to(place)
-            for (shape, dtype), place in zip(kinds, places, strict=True)
+            for (shape, dtype), place in zip(kinds, places)
         ]
         for seed in range(3)
     ]
@@ -51,8 +69,7 @@ def test_mixed_dtypes_shapes_and_devices_are_one_vector(rule, device):
 def test_tensor_scope_with_mixed_dtypes_and_devices(device):
     parameters = [zeros(2, device=device), zeros(2, dtype=torch.float16), zeros(2, device=device)]
     groups = [
-        [each.to(p) for each, p in zip(group, parameters, strict=True)]
-        for group in ([A, B, A], [A, A, 2 * B])
+        [each.to(p) for each, p in zip(group, parameters)] for group in ([A, B, A], [A, A, 2 * B])
     ]
     assign(wrapped(*parameters), parameters, groups)
     assert [each.grad.tolist() for each in parameters] == [[2, 0], RECONCILED, [0.5, 2.5]]
@@ -159,19 +176,47 @@ class TestSharedMemory:
     def test_a_loop_that_starts_to_reuse_a_buffer(self, rule):
         x, buffers = zeros(2), [torch.zeros(2), torch.zeros(2)]
         optimizer = wrapped(x, rule=rule)
-
-        def round_with(places):
+        for places in ([0, 1], [0, 1], [0, 1], [0, 0]):
             optimizer.zero_grad()
             for index, gradient in optimizer.grouped([A, B]):
                 x.grad = buffers[places[index]].copy_(gradient)
             assert torch.equal(x.grad, reconcile([A, B], rule))
 
-        round_with([0, 1])
-        round_with([0, 1])
-        assert x.grad is buffers[0]
-        with pytest.raises(RuntimeError, match="overwritten by a later turn"):
-            round_with([0, 0])
-        round_with([0, 0])
+    def test_a_numpy_buffer_that_each_turn_overwrites(self, rule):
+        buffer = np.zeros(2, np.float32)
+
+        def turn(parameters, _, gradient):
+            buffer[:] = gradient.numpy()
+            parameters[0].grad = torch.from_numpy(buffer)
+
+        for (found,) in self.rounds(rule, turn):
+            assert torch.equal(found, reconcile([A, B], rule))
+            assert buffer.tolist() == B.tolist()
+
+    @pytest.mark.parametrize("way", KEEPING)
+    @pytest.mark.parametrize("count", [1, 2])
+    def test_what_the_user_keeps_is_never_written_to(self, rule, way, count):
+        """Not by a round, nor by clipping after it, and whether or not it is a head's."""
+        x, head, kept = zeros(2), zeros(2), []
+        optimizer = wrapped(x, head, rule=rule)
+        for _ in range(3):
+            for name, gradient in optimizer.grouped([A, B][:count]):
+                ((x + head if name else x) @ gradient).backward()
+                kept += [(KEEPING[way](each.grad), gradient) for each in (x, head)[: 1 + name]]
+            for each in (x, head)[:count]:
+                each.grad.mul_(7)
+        assert all(read() == gradient.tolist() for read, gradient in kept)
+
+    def test_a_hooks_view_and_an_earlier_gradient_stay_as_they_were(self, rule):
+        x, seen, earlier = zeros(2), [], torch.ones(2)
+        x.register_hook(lambda gradient: seen.append((gradient[:], gradient.tolist())))
+        optimizer = wrapped(x, rule=rule)
+        for _ in range(3):
+            x.grad = earlier
+            optimizer.backward([x @ A, x @ B])
+            assert torch.equal(x.grad, 1 + reconcile([A, B], rule))
+        assert earlier.tolist() == [1, 1]
+        assert all(view.tolist() == values for view, values in seen)
 
 
 @pytest.mark.parametrize("rule", ["symmetric", "mgda", "mean", "trimmed_mean"])
@@ -181,9 +226,7 @@ def test_sparse_stays_sparse_on_the_union_of_rows(rule, scope, dense_turns, devi
     table, other = zeros(9, 3, device=device), zeros(9, device=device)
     groups = []
     for turn, rows in enumerate([[1, 4, 4, 7], [4, 2, 1], [7]]):
-        gradient = torch.sparse_coo_tensor(
-            [rows], randn(len(rows), 3, seed=turn), (9, 3), check_invariants=True
-        )
+        gradient = sparse(rows, randn(len(rows), 3, seed=turn), (9, 3))
         groups.append(
             [gradient.to_dense() if turn in dense_turns else gradient, randn(9, seed=turn)]
         )
@@ -207,9 +250,7 @@ def test_sparse_in_every_dimension_or_without_entries(scope):
 
 def test_a_huge_sparse_table_is_never_made_dense():
     size = (10**11, 2)
-    groups = [
-        torch.sparse_coo_tensor([[5]], each[None], size, check_invariants=True) for each in (A, B)
-    ]
+    groups = [sparse([5], each[None], size) for each in (A, B)]
     assert reconcile(groups).values().tolist() == [RECONCILED]
 
 
@@ -224,9 +265,7 @@ def test_row_scope_joins_a_gaussians_tensors_and_takes_the_others_whole(rule, ro
         "grid": (50_000,),
     }
     parameters = [zeros(*shape) for shape in shapes.values()]
-    inner = {
-        name: torch.optim.SGD([each], lr=1) for name, each in zip(shapes, parameters, strict=True)
-    }
+    inner = {name: torch.optim.SGD([each], lr=1) for name, each in zip(shapes, parameters)}
     groups = [
         [randn(*shape, seed=seed + i) for i, shape in enumerate(shapes.values())]
         for seed in (0, 10, 20)

@@ -8,17 +8,17 @@ import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from gradsurgery import ReconciledOptimizer, available_rules, make_rule, reconcile
-from tests.core.helpers import TwoHeads, assert_same_parameters, batch, wrapped, zeros
+from tests.core.helpers import TORCH, TwoHeads, assert_same_parameters, batch, wrapped, zeros
 
 
 def stored(value):
     file = io.BytesIO()
     torch.save(value, file)
     file.seek(0)
-    return torch.load(file, weights_only=True)
+    return torch.load(file, **({"weights_only": True} if TORCH >= "1.13" else {}))
 
 
 def build(several=False, **options):
@@ -47,6 +47,9 @@ def train(model, optimizer, steps, swap_at=None):
         *(({"rule": name}, None) for name in available_rules()),
         ({"rule": "gradnorm", "alpha": 1}, None),
         ({"rule": "gradvac", "scope": "tensor"}, None),
+        ({"rule": "dwa", "window": 2}, None),
+        ({"rule": "config", "refresh_every": 4}, None),
+        ({"rule": "famo", "refresh_every": 2}, None),
         ({"rule": "upgrad", "preference": (1, 2, 3)}, 1),
     ],
     ids=str,
@@ -125,6 +128,18 @@ def plus(first, second):
     return second if first is None else first if second is None else first + second
 
 
+#: Every way in which programs clear gradients, given the wrapper and its parameters.
+CLEARING = {
+    "wrapper": lambda wrapper, _: wrapper.zero_grad(set_to_none=True),
+    "inner": lambda wrapper, _: wrapper.optimizers.zero_grad(set_to_none=True),
+    "inner, to zeros": lambda wrapper, _: wrapper.optimizers.zero_grad(set_to_none=False),
+    "none": lambda _, parameters: [setattr(each, "grad", None) for each in parameters],
+    "zero_": lambda _, parameters: [p.grad.zero_() for p in parameters if p.grad is not None],
+    "data": lambda _, parameters: [p.grad.data.zero_() for p in parameters if p.grad is not None],
+    "new zeros": lambda _, parameters: [setattr(p, "grad", 0 * p.detach()) for p in parameters],
+}
+
+
 class Training(RuleBasedStateMachine):
     """The model keeps every gradient in plain lists, and calls `reconcile` on them."""
 
@@ -133,7 +148,8 @@ class Training(RuleBasedStateMachine):
         self.generator = torch.Generator().manual_seed(0)
         self.values = [self.random(4, 3), self.random(4), self.random(2)]
         self.rebuild(self.values)
-        self.grads, self.apart, self.model_rule = [None] * 3, {}, make_rule("symmetric")
+        self.grads, self.model_rule = [None] * 3, make_rule("symmetric")
+        self.apart, self.losses, self.kept = {}, {}, []
 
     def random(self, *shape):
         return torch.randn(shape, generator=self.generator, dtype=torch.float64)
@@ -146,14 +162,32 @@ class Training(RuleBasedStateMachine):
     def parameters(self):
         return [group["params"][0] for group in self.optimizer.param_groups]
 
+    def loss(self, name, misses):
+        pulls = [self.random(*value.shape) for value in self.values]
+        pulls[2] = None if name in misses else pulls[2]
+        value = 1 + float(self.random()) ** 2
+        self.apart[name] = list(map(plus, self.apart.get(name, [None] * 3), pulls))
+        self.losses[name] = self.losses.get(name, 0) + value
+        terms = zip(self.parameters, pulls)
+        return value + sum(((p - p.detach()) * g).sum() for p, g in terms if g is not None)
+
+    def end_round(self, defer):
+        if not defer:
+            results = reconcile(self.apart, self.model_rule, losses=self.losses)
+            self.grads, self.apart, self.losses = list(map(plus, self.grads, results)), {}, {}
+
+    names = st.lists(st.sampled_from("abcd"), min_size=1, unique=True)
+    misses = st.sets(st.sampled_from("abcd"))
+
     @rule(
-        names=st.lists(st.sampled_from("abcd"), min_size=1, unique=True),
-        misses=st.sets(st.sampled_from("abcd")),
+        names=names,
+        misses=misses,
         defer=st.booleans(),
         exit_=st.sampled_from([None, None, "break", "raise"]),
         diagnose=st.booleans(),
+        keep=st.booleans(),
     )
-    def round(self, names, misses, defer, exit_, diagnose):
+    def grouped(self, names, misses, defer, exit_, diagnose, keep):
         with contextlib.suppress(ZeroDivisionError):
             for name, _ in self.optimizer.grouped(
                 dict.fromkeys([*names, "never"] if exit_ else names), defer=defer, diagnose=diagnose
@@ -162,17 +196,19 @@ class Training(RuleBasedStateMachine):
                     if exit_ == "break":
                         break
                     raise ZeroDivisionError
-                pulls = [self.random(*value.shape) for value in self.values]
-                pulls[2] = None if name in misses else pulls[2]
-                sum(
-                    (p * g).sum()
-                    for p, g in zip(self.parameters, pulls, strict=True)
-                    if g is not None
-                ).backward()
-                self.apart[name] = list(map(plus, self.apart.get(name, [None] * 3), pulls))
-        if not defer:
-            self.grads = list(map(plus, self.grads, reconcile(self.apart, self.model_rule)))
-            self.apart = {}
+                loss = self.loss(name, misses)
+                self.optimizer.record_loss(loss)
+                loss.backward()
+                if keep:
+                    gradients = [p.grad for p in self.parameters if p.grad is not None]
+                    self.kept = self.kept[-9:] + [(each, each.clone()) for each in gradients]
+        self.end_round(defer)
+
+    @rule(names=names, misses=misses, defer=st.booleans(), diagnose=st.sampled_from([0, 0, 1]))
+    def backward(self, names, misses, defer, diagnose):
+        losses = {name: self.loss(name, misses) for name in names}
+        self.optimizer.backward(losses, defer=defer, diagnose=diagnose)
+        self.end_round(defer)
 
     @rule()
     def regularise(self):
@@ -186,15 +222,13 @@ class Training(RuleBasedStateMachine):
                 self.optimizer.step()
         else:
             self.optimizer.step()
-            self.values = [
-                v if g is None else v - 0.5 * g
-                for v, g in zip(self.values, self.grads, strict=True)
-            ]
+            self.values = [v if g is None else v - 0.5 * g for v, g in zip(self.values, self.grads)]
 
-    @rule()
-    def zero_grad(self):
-        self.optimizer.zero_grad()
-        self.grads, self.apart = [None] * 3, {}
+    @rule(way=st.sampled_from(list(CLEARING)))
+    def clear(self, way):
+        CLEARING[way](self.optimizer, self.parameters)
+        self.grads = [None if p.grad is None else 0 * p.detach() for p in self.parameters]
+        self.apart, self.losses = {}, {}
 
     @rule(extra=st.integers(0, 2))
     def densify(self, extra):
@@ -204,33 +238,33 @@ class Training(RuleBasedStateMachine):
             self.optimizer.param_groups[index]["params"][0] = value.clone().requires_grad_()
             for gradients in (self.grads, *self.apart.values()):
                 gradients[index] = None
+        if all(gradients[2] is None for gradients in self.apart.values()):
+            self.apart, self.losses = {}, {}
 
+    @precondition(lambda self: not self.apart)
     @rule(name=st.sampled_from(available_rules()))
     def swap_rule(self, name):
         self.optimizer.rule, self.model_rule = name, make_rule(name)
 
     @rule()
     def save_and_load(self):
-        self.zero_grad()
+        self.clear("wrapper")
         saved = stored(self.optimizer.state_dict())
         self.rebuild(self.parameters)
         self.optimizer.load_state_dict(saved)
 
     @rule()
     def duplicate(self):
-        grads = [parameter.grad for parameter in self.parameters]
         self.optimizer = copy.deepcopy(self.optimizer)
-        for parameter, grad in zip(self.parameters, grads, strict=True):
-            parameter.grad = grad
 
     @invariant()
     def agrees(self):
-        torch.testing.assert_close(
-            [parameter.detach() for parameter in self.parameters], self.values
-        )
-        torch.testing.assert_close([parameter.grad for parameter in self.parameters], self.grads)
+        torch.testing.assert_close([each.detach() for each in self.parameters], self.values)
+        if not self.apart:
+            torch.testing.assert_close([each.grad for each in self.parameters], self.grads)
         assert self.optimizer.rule.state == pytest.approx(self.model_rule.state)
+        assert all(torch.equal(kept, copied) for kept, copied in self.kept)
 
 
-TestTraining = Training.TestCase
+TestTraining = pytest.mark.filterwarnings("ignore:.*without a round")(Training.TestCase)
 TestTraining.settings = settings(max_examples=100, stateful_step_count=30)

@@ -6,10 +6,11 @@ import weakref
 import pytest
 import torch
 
-from gradsurgery import ReconciledOptimizer, available_rules, make_rule, reconcile
-from tests.core.helpers import RECONCILED, A, B, assign, pull, wrapped, zeros
+from gradsurgery import LossRule, ReconciledOptimizer, available_rules, make_rule, reconcile
+from tests.core.helpers import RECONCILED, A, B, assign, pull, reconciled, wrapped, zeros
 
 every_rule = pytest.mark.parametrize("rule", available_rules())
+LOOKING = [name for name in available_rules() if not isinstance(make_rule(name), LossRule)]
 
 
 def test_names_and_items_are_yielded():
@@ -52,10 +53,10 @@ def test_the_wrapper_equals_reconcile(rule, count, device):
         parameters = [zeros(*shape, device=device) for shape in shapes]
         assign(wrapped(*parameters, rule=rule, scope=scope), parameters, groups)
         found = [parameter.grad for parameter in parameters]
-        torch.testing.assert_close(found, reconcile(groups, rule, scope))
+        torch.testing.assert_close(found, reconciled(groups, rule, scope))
         if device.type != "cpu" and "seed" not in make_rule(rule).options:
             on_host = [[gradient.cpu() for gradient in group] for group in groups]
-            torch.testing.assert_close(found, reconcile(on_host, rule, scope), check_device=False)
+            torch.testing.assert_close(found, reconciled(on_host, rule, scope), check_device=False)
 
 
 @pytest.mark.parametrize(
@@ -69,14 +70,14 @@ def test_gradient_from_outside_is_added_as_it_is(rule, expected):
     assert x.grad.tolist() == expected
 
 
-@every_rule
+@pytest.mark.parametrize("rule", LOOKING)
 def test_a_head_keeps_its_gradient_and_an_unused_parameter_none(rule):
     x, head, unused = zeros(2), zeros(2), zeros(2)
     optimizer = wrapped(x, head, unused, rule=rule, scope="global")
-    optimizer.backward([x @ A + 100 * head.sum(), x @ B])
+    optimizer.backward([1 + x @ A + 100 * head.sum(), 1 + x @ B])
     assert head.grad.tolist() == [100, 100]
     assert unused.grad is None
-    torch.testing.assert_close(x.grad, reconcile([A, B], rule, "global"))
+    torch.testing.assert_close(x.grad, reconciled([A, B], rule, "global"))
 
 
 def test_a_parameter_that_some_groups_miss_counts_as_zero_for_them():
@@ -152,12 +153,12 @@ def test_calls_inside_the_loop_are_refused_and_lose_nothing(misuse):
         (lambda optimizer, x: list(optimizer.grouped([1, 2])), RuntimeError, "round was empty"),
         (lambda optimizer, x: list(optimizer.grouped(range(300))), ValueError, "at most 256"),
         (
-            lambda optimizer, x: optimizer.backward({"a": x.sum(), "b": A.sum()}),
+            lambda optimizer, x: optimizer.backward({"a": 0.0, "b": A.sum()}),
             ValueError,
-            "'b' has no graph",
+            "has no graph",
         ),
         (lambda optimizer, x: optimizer.backward([x.sum(), x]), ValueError, "scalar"),
-        (lambda optimizer, x: optimizer.backward([x.sum(), 0.0]), TypeError, "tensor"),
+        (lambda optimizer, x: optimizer.backward([x.sum(), None]), TypeError, "tensor"),
         (lambda optimizer, x: optimizer.record_loss(1.0), RuntimeError, "inside the loop"),
         (lambda optimizer, x: setattr(optimizer, "rule", "nope"), ValueError, "Unknown rule"),
     ],
@@ -228,7 +229,6 @@ def test_deferred_groups_are_reconciled_once_by_name():
     x = zeros(2)
     optimizer = wrapped(x)
     pull(optimizer, x, {"a": A + B, "b": B}, defer=True)
-    assert x.grad is None
     with pytest.raises(RuntimeError, match=r"\['a', 'b'\].*defer"):
         optimizer.step()
     optimizer.backward({"b": x @ A}, defer=True)

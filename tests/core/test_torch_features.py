@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from gradsurgery import ReconciledOptimizer
 from tests.core.helpers import (
     RECONCILED,
+    TORCH,
     A,
     B,
     TwoHeads,
@@ -24,7 +25,6 @@ from tests.core.helpers import (
     zeros,
 )
 
-TORCH = torch.__version__
 OPTIMIZERS = [
     pytest.param(kind, {form: True} if form else {}, id=f"{name} {form}")
     for name, kind in vars(torch.optim).items()
@@ -107,12 +107,12 @@ def test_several_optimizers_are_reconciled_jointly_and_share_one_closure():
     )
 
     def closure():
-        calls.append(optimizer.backward([x + 0 * y, y - x]))
+        calls.append(optimizer.backward([x + y, y - 3 * x]))
         return "loss"
 
     with torch.no_grad():
         assert optimizer.step(closure=closure) == "loss"
-    assert (x.item(), y.item(), len(calls)) == (-0.5, -3, 1)
+    assert (x.item(), y.item(), len(calls)) == pytest.approx((0.4, -6.4, 1))
 
 
 @pytest.mark.parametrize("count", [1, 2])

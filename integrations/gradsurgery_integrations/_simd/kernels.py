@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gradsurgery.primitives.numba_threads import on_threads, thread_count
+from gradsurgery._kernels.numba_runtime import cached, on_threads, thread_count
 from gradsurgery_integrations._simd.memory import claim
 
 Array: TypeAlias = NDArray[Any]
@@ -51,7 +51,7 @@ def inlined(function: Function) -> Function:
 def kernel(function: Function) -> Function:
     """Compile at first call, and keep the machine code on disk."""
     function.__qualname__ += f"_{_revision(Path(function.__code__.co_filename).parent):08x}"
-    return cast(Function, numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
+    return cast(Function, cached(numba.njit(nogil=True, **_OPTIONS)(function)))
 
 
 @inlined
@@ -95,7 +95,7 @@ def _on_each_thread(serial: Any, source: Any) -> Any:
     code = _fan_out.__code__.replace(co_filename=source.__code__.co_filename)
     copy = FunctionType(code, {"__name__": source.__module__, "numba": numba, "_work": serial})
     copy.__qualname__ = f"{source.__qualname__}_threaded"
-    return numba.njit(parallel=True, cache=True, nogil=True, no_cfunc_wrapper=True)(copy)
+    return cached(numba.njit(parallel=True, nogil=True, no_cfunc_wrapper=True)(copy))
 
 
 def as_array(tensor: torch.Tensor) -> Array:

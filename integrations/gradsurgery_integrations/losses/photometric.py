@@ -1,7 +1,5 @@
 """L1, SSIM and PSNR as 3DGS defines them, with an optional mask."""
 
-import functools
-import importlib.util
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -9,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradsurgery._kernels import triton_runs_on
 from gradsurgery_integrations.losses import cpu, generic
 
 _MAX_TRITON_VALUES = 2**29  # its offsets into four planes are int32
@@ -74,17 +73,11 @@ def _prepare(
 def _backend(image: Tensor) -> ModuleType:
     if image.dtype != torch.float32:
         return generic
-    if image.is_cuda and image.numel() < _MAX_TRITON_VALUES and _triton_runs_on(image.device):
+    if image.is_cuda and image.numel() < _MAX_TRITON_VALUES and triton_runs_on(image.device):
         from gradsurgery_integrations.losses import cuda
 
         return cuda
     return cpu if image.is_cpu else generic
-
-
-@functools.cache
-def _triton_runs_on(device: torch.device) -> bool:
-    installed = importlib.util.find_spec("triton") is not None
-    return installed and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 class _BlendedMean(torch.autograd.Function):

@@ -10,12 +10,12 @@ def unit(vectors):
     return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
 
 
-def symmetric(g, eps=0.0, threshold=0.0):
-    total = g.sum(0)
-    for a, b in itertools.permutations(g, 2):
-        if unit(a) @ unit(b) < -threshold:
-            total -= (a @ b) / (b @ b + eps) * b
-    return total
+def symmetric(g, threshold=0.0):
+    return sum(on_dual_cone(g, v) if (unit(g) @ unit(v)).min() < -threshold else v for v in g)
+
+
+def symmetric_pair(g, eps):
+    return sum(a - min(a @ b, 0) / (b @ b + eps) * b for a, b in itertools.permutations(g))
 
 
 def pcgrad_outcomes(g):
@@ -146,4 +146,11 @@ DETERMINISTIC = {
     "fairgrad": fairgrad,
     "gradnorm": gradnorm,
     "trimmed_mean": trimmed_mean,
+    # In the first round, with losses of one. test_loss_rules.py goes on from there.
+    "uncertainty": lambda g: g.sum(0) / 2,
+    "dwa": lambda g: g.sum(0),
+    "famo": lambda g: g.mean(0),
+    "geometric": lambda g: g.mean(0),
+    "stch": lambda g: g.mean(0) / len(g),
+    "db_mtl": lambda g: np.linalg.norm(g, axis=1).max() * unit(g).sum(0),
 }

@@ -6,9 +6,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradsurgery import GramRule, available_rules, make_rule, reconcile
+from gradsurgery import GramRule, available_rules, make_rule
 from gradsurgery.rules import RandomRule
 from gradsurgery.testing import check_on, check_rule, sample_gradients
+from tests.core.helpers import reconciled
 from tests.core.rules import naive
 
 every_rule = pytest.mark.parametrize("name", available_rules())
@@ -57,7 +58,7 @@ def test_variants_keep_the_contract(name, options):
 def test_agrees_with_the_papers_formula(name, count, seed):
     gradients = sample_gradients(count, count + 2, 4.0, seed)
     expected = naive.DETERMINISTIC[name](gradients.numpy())
-    error = np.linalg.norm(reconcile(gradients, name, "global").numpy() - expected)
+    error = np.linalg.norm(reconciled(gradients, name, "global").numpy() - expected)
     # Two of the references are iterative, and no better than this.
     tolerance = {"cagrad": 1e-5, "fairgrad": 1e-7, "nash_mtl": 1e-7}.get(name, 1e-11)
     assert error <= tolerance * np.linalg.norm(expected)
@@ -67,13 +68,14 @@ def test_agrees_with_the_papers_formula(name, count, seed):
 @pytest.mark.parametrize("count", [2, 3, 5])
 def test_declares_its_output_scale(name, count):
     scale, gradient = make_rule(name).output_scale, torch.tensor([0.3, -1.7, 0.9]).double()
-    result = reconcile(gradient.expand(count, -1), name)
+    result = reconciled(gradient.expand(count, -1), name)
     found = [
         kind
         for kind, factor in (("sum", count), ("mean", 1))
         if torch.allclose(result, factor * gradient)
     ]
-    assert found == ([] if scale == "own" else [scale])
+    halves = name == "uncertainty" and count == 2  # Its K / 2 is then the mean's one.
+    assert found == (["mean"] if halves else [] if scale == "own" else [scale])
 
 
 @every_rule

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.optimize import nnls
 
 from gradsurgery import reconcile
-from gradsurgery.solvers import active_set
+from gradsurgery.rules._solvers import active_set
 from gradsurgery.testing import sample_gradients
 from tests.core.rules import naive
 

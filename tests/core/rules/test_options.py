@@ -13,6 +13,7 @@ from gradsurgery.testing import check_rule, sample_gradients
 from tests.core.rules import naive
 
 G = sample_gradients(3, 4, 5.0, seed=2)
+PAIR = torch.tensor([[1.0, 0.0], [-1.0, 1.0]]).double()
 
 
 def assert_close(found, expected):
@@ -43,7 +44,7 @@ def test_names_ignore_case_and_dashes():
         ({"rule": "weighted", "weights": 3}, "mapping or sequence"),
         ({"rule": "trimmed_mean", "trim": 2}, "below half of the 3 groups"),
         ({"rule": "gradvac", "scope": "row"}, "'gradvac' has no 'row' scope"),
-        ({"scope": "layer"}, "global, tensor, row"),
+        ({"scope": "layer"}, "global, param_group, tensor, row"),
         ({"rule": make_rule("cagrad"), "c": 0.1}, "not an instance"),
     ],
     ids=str,
@@ -80,14 +81,14 @@ def test_weights_go_by_name_and_skip_groups_that_sit_out(name, count):
     option, values = "weights" if name == "weighted" else "preference", [1.0, 5.0, 2.0][:count]
     expected = naive.DETERMINISTIC[name](G[:count].numpy(), **{option: values})
     assert_close(reconcile(G[:count], name, **{option: values}), expected)
-    groups = {"unseen": G[0] * 0, **dict(zip("abc", G[:count], strict=False))}
-    by_name = {**dict(zip("abc", values, strict=False)), "unseen": 9, "absent": 4}
+    groups = {"unseen": G[0] * 0, **dict(zip("abc", G[:count]))}
+    by_name = {**dict(zip("abc", values)), "unseen": 9, "absent": 4}
     assert_close(reconcile(groups, name, **{option: by_name}), expected)
 
 
 def test_variants_of_published_code():
     g, losses = G.numpy(), np.array([0.5, 2.0, 7.0])
-    assert_close(reconcile(G, eps=0.3), naive.symmetric(g, eps=0.3))
+    assert_close(reconcile(PAIR, eps=0.3), naive.symmetric_pair(PAIR.numpy(), eps=0.3))
     plain = reconcile(G, "cagrad", c=0.4)
     assert_close(reconcile(G, "cagrad", c=0.4, rescale="1+c"), plain / 1.4)
     assert_close(reconcile(G, "cagrad", c=0.4, rescale="1+c^2"), plain / 1.16)
@@ -124,7 +125,7 @@ def test_graddrop_keeps_a_sign_in_proportion_to_its_share():
 
 
 def test_gradnorm_favours_the_slower_group_by_name():
-    rule, groups = make_rule("gradnorm", alpha=1.5), dict(zip("abc", G, strict=True))
+    rule, groups = make_rule("gradnorm", alpha=1.5), dict(zip("abc", G))
     assert_close(
         reconcile(groups, rule, losses={"a": 4, "b": 2, "c": 8}), naive.gradnorm(G.numpy())
     )

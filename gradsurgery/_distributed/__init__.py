@@ -1,0 +1,1 @@
+"""Rounds that span several ranks."""
