@@ -3,10 +3,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
-FLOOR_PYTHON ?= python3.10
+FLOOR_PYTHON ?= $(firstword $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.7*/bin/python) python3.7)
 
 RUN := $(VENV)/bin/python
-CORE_TESTS := tests/core tests/integrations/cameras --ignore tests/integrations/cameras/test_command.py
+CORE_TESTS := tests/core $(addprefix tests/integrations/,cameras splatting repos)
 CORE_TEST_TOOLS := pytest hypothesis mpmath scipy
 
 .PHONY: demo test lint benchmark gpu-check test-floor test-newest
@@ -32,11 +32,15 @@ gpu-check: $(VENV)/.dev
 	$(RUN) -m tests.benchmarks --quick
 	$(RUN) -m gradsurgery_integrations demo
 
-# The library and the sampler on the oldest and the newest stack that they support.
-test-floor:
+# The library, the sampler and the splatting helpers on the oldest and the newest stack.
+test-floor: .venv-floor/.ready
+	OMP_NUM_THREADS=1 .venv-floor/bin/python -m pytest -q -n 2 --dist loadfile $(CORE_TESTS)
+
+.venv-floor/.ready: pyproject.toml
 	$(FLOOR_PYTHON) -m venv .venv-floor
-	.venv-floor/bin/pip install -q "torch==2.1.0" "numpy==1.22.4" "numba==0.59.*" "scipy==1.11.*" $(CORE_TEST_TOOLS)
-	PYTHONPATH=integrations .venv-floor/bin/python -m pytest -q $(CORE_TESTS)
+	.venv-floor/bin/python -m pip install -q --upgrade pip
+	.venv-floor/bin/python -m pip install -q "torch==1.12.1" -e . pytest-xdist $(CORE_TEST_TOOLS)
+	touch $@
 
 test-newest:
 	$(PYTHON) -m venv .venv-newest

@@ -48,7 +48,7 @@ def descend(rule: str, start: tuple[float, float], steps: int) -> np.ndarray:
 
 
 def draw_direction(axes: Axes, rule: str) -> None:
-    arrows = torch.cat([GRADIENTS, reconcile(GRADIENTS, rule)[None]]).numpy()
+    arrows = torch.cat([GRADIENTS, reconcile(GRADIENTS, rule, losses=[1, 1])[None]]).numpy()
     style = {"angles": "xy", "scale_units": "xy", "scale": 1, "width": 0.022}
     axes.quiver([0] * 3, [0] * 3, *arrows.T, color=[*COLORS, "black"], **style)
     axes.set(xlim=(-0.8, 1.8), ylim=(-0.5, 2.1), aspect="equal")

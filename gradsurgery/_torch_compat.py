@@ -213,7 +213,7 @@ def disarm_reducer(module: Any, trained: Sequence[Tensor]) -> None:
         module.reducer._reset_state()
     elif module.require_forward_param_sync:
         # Older torch can only be given one: zeros, for every parameter.
-        before = [each.grad for each in trained]
+        before = [None if each.grad is None else each.grad.clone() for each in trained]
         for parameter in trained:
             parameter.grad = None
         with torch.enable_grad():

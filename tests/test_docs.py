@@ -49,9 +49,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_docstring_examples():
-    modules = [
-        module for name, module in sys.modules.items() if name.split(".")[0] == "gradsurgery"
-    ]
+    modules = [each for name, each in sys.modules.items() if name.split(".")[0] == "gradsurgery"]
     results = [doctest.testmod(module) for module in modules]
     assert sum(result.attempted > 0 for result in results) >= 6
     assert not any(result.failed for result in results)

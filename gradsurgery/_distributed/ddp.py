@@ -24,9 +24,9 @@ MODULES: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 def _noting(method: Any) -> Any:
     @functools.wraps(method)
-    def noted(module: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
-        method(module, *args, **kwargs)
-        MODULES.add(module)
+    def noted(self: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
+        method(self, *args, **kwargs)
+        MODULES.add(self)
 
     return noted
 

@@ -18,8 +18,8 @@ from gradsurgery._torch_compat import cpu_rounds_products, is_cpu, segment_sums
 
 # The sizes from which a tensor is worth calls of its own. On a GPU they include one wait.
 _LARGE = {"cpu": 2**13, "cuda": 2**18}
-_RUN = 1024
-_RUNS_IN_CACHE = 512
+_RUN = 512
+_RUNS_IN_CACHE = 1024
 # Beyond this squared cosine, rules would magnify float32's rounding.
 _NEARLY_PARALLEL = 0.8
 
@@ -88,7 +88,7 @@ class TorchKernels(Kernels):
 
 def products_by_runs(pairs: Sequence[Column]) -> list[list[float]]:
     """(a·a, a·b, b·b) of each pair on a CPU, whose own dot product drifts on long tensors."""
-    parts: tuple[list[Tensor], ...] = [], [], [], [], []
+    parts: tuple[list[Tensor], ...] = ([], [], [], [], [])
     norms_a, inner, norms_b, ends_a, ends_b = parts
     run_starts, end_starts, rounds = [0], [0], cpu_rounds_products()
     for a, b in pairs:

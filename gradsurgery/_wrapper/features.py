@@ -114,8 +114,8 @@ def _check_dependence(pulls: dict[Hashable, Gradients], features: Sequence[Tenso
     if apart and any(hides_its_inside(each.grad_fn) for each in features):
         raise ValueError(
             f"Autograd cannot see whether the losses {apart} depend on the features, which come "
-            "out of a compiled function, a reentrant checkpoint or DDP with find_unused_parameters. "
-            "Run the heads outside it, on the features that it returns."
+            "out of a compiled function, a reentrant checkpoint or DDP's find_unused_parameters."
+            " Run the heads outside it, on the features that it returns."
         )
     if apart and len(apart) == len(pulls):
         raise ValueError(

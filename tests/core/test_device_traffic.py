@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradsurgery import available_rules, make_rule
-from tests.core.helpers import wrapped, zeros
+from tests.core.helpers import needs_torch, wrapped, zeros
 
 SYNC_FREE = [name for name in available_rules() if make_rule(name).keeps("sync_free_pair")]
 
@@ -54,6 +54,7 @@ def test_two_groups_never_wait_for_a_gpu(rule, scope):
         torch.cuda.set_sync_debug_mode("default")
 
 
+@needs_torch("2.5")  # Older ones cannot tell whose a gradient is, so each is copied.
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("rule", ["symmetric", "mgda", "cagrad", "sum", "mean", "graddrop"])
 def test_launches_do_not_grow_with_the_number_of_tensors(rule, device):

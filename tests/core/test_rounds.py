@@ -7,7 +7,17 @@ import pytest
 import torch
 
 from gradsurgery import LossRule, ReconciledOptimizer, available_rules, make_rule, reconcile
-from tests.core.helpers import RECONCILED, A, B, assign, pull, reconciled, wrapped, zeros
+from tests.core.helpers import (
+    RECONCILED,
+    A,
+    B,
+    assign,
+    needs_torch,
+    pull,
+    reconciled,
+    wrapped,
+    zeros,
+)
 
 every_rule = pytest.mark.parametrize("rule", available_rules())
 LOOKING = [name for name in available_rules() if not isinstance(make_rule(name), LossRule)]
@@ -258,6 +268,7 @@ def test_excluded_parameters_are_summed_even_once_replaced(rule, by):
     torch.testing.assert_close(x.grad, reconcile([A, B], rule))
 
 
+@needs_torch("2.5")
 @pytest.mark.parametrize("rule", ["sum", "mean"])
 def test_linear_rules_keep_one_total_however_many_groups(rule):
     x, seen = zeros(100), []
@@ -268,6 +279,7 @@ def test_linear_rules_keep_one_total_however_many_groups(rule):
     assert x.grad is seen[0]()
 
 
+@needs_torch("2.5")
 @pytest.mark.parametrize("rule", ["symmetric", "gradvac", "sum"])
 def test_nothing_of_a_round_outlives_it(rule):
     x, seen = zeros(100), []

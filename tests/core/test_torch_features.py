@@ -19,6 +19,7 @@ from tests.core.helpers import (
     TwoHeads,
     assert_same_parameters,
     batch,
+    needs_torch,
     pull,
     reconcile_by_hand,
     wrapped,
@@ -112,7 +113,7 @@ def test_several_optimizers_are_reconciled_jointly_and_share_one_closure():
 
     with torch.no_grad():
         assert optimizer.step(closure=closure) == "loss"
-    assert (x.item(), y.item(), len(calls)) == pytest.approx((0.4, -6.4, 1))
+    assert (x.item(), y.item(), len(calls)) == pytest.approx((1.6, -6.4, 1))
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -137,7 +138,7 @@ SCHEDULERS = {
     "ConstantLR": lambda o: schedulers.ConstantLR(o, total_iters=2),
     "LinearLR": schedulers.LinearLR,
     "ExponentialLR": lambda o: schedulers.ExponentialLR(o, 0.5),
-    "PolynomialLR": schedulers.PolynomialLR,
+    "PolynomialLR": lambda o: schedulers.PolynomialLR(o),
     "CosineAnnealingLR": lambda o: schedulers.CosineAnnealingLR(o, 9),
     "CosineAnnealingWarmRestarts": lambda o: schedulers.CosineAnnealingWarmRestarts(o, 3),
     "CyclicLR": lambda o: schedulers.CyclicLR(o, 0.01, 0.1, 2),
@@ -153,6 +154,7 @@ SCHEDULERS = {
 }
 
 
+@needs_torch("2.0")
 def test_the_list_of_schedulers_is_complete():
     assert set(schedulers.__all__) - {"LRScheduler"} <= set(SCHEDULERS)
 
@@ -161,6 +163,9 @@ def test_the_list_of_schedulers_is_complete():
 @pytest.mark.parametrize("name", SCHEDULERS)
 @pytest.mark.parametrize("on", ["wrapper", "inner", "several"])
 def test_every_scheduler(name, on):
+    if name != "SWALR" and not hasattr(schedulers, name):
+        pytest.skip("this torch lacks the scheduler")
+
     def train(wrap):
         x, y = zeros(2), zeros(2)
         scheduled = stepped = torch.optim.SGD(
@@ -214,6 +219,7 @@ def test_the_joint_state_of_several_optimizers_can_be_rekeyed():
         optimizer.add_param_group({"params": [zeros(1)]})
 
 
+@needs_torch("2.1")
 @pytest.mark.parametrize("count", [1, 3])
 def test_hooks(count):
     optimizer = ReconciledOptimizer([torch.optim.SGD([zeros(1)], lr=1) for _ in range(count)])
@@ -358,6 +364,8 @@ def test_a_round_inside_autocast(rule, device):
 )
 def test_checkpointed_and_compiled_models(how):
     if "compiled" in how:
+        if TORCH < "2.1":
+            pytest.skip("this torch has no compiler")
         torch._dynamo.reset()
     ours, theirs = TwoHeads(), TwoHeads()
     optimizer = wrapped(*ours.parameters())

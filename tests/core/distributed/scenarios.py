@@ -173,11 +173,8 @@ def sharded_gaussians(rank, split=11, **options):
         )
         assign(wrapped(*parameters, distributed="sharded", **options), parameters, local)
     losses, grams, network = (3, 2), (3, 3), (2, 4)
-    assert {each.shape[-2:] for each in sent if each.is_floating_point()} <= {
-        losses,
-        grams,
-        network,
-    }
+    shapes = {each.shape[-2:] for each in sent if each.is_floating_point()}
+    assert shapes <= {losses, grams, network}
     assert max(tensor.numel() for tensor in sent) <= 27
     expected = reconcile(groups, **options)
     torch.testing.assert_close(

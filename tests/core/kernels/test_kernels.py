@@ -120,7 +120,7 @@ def test_rows_of_a_column_that_is_not_shared_are_summed(backend):
 LARGE_PAIRS = {
     "ordinary": lambda a, b: (a, b - 0.5 * a),
     "heavy tails": lambda a, b: (a**7, b**7 - 0.3 * a**7),
-    "constant": lambda a, b: (0 * a + 0.1, (b > 1) - 0.3),
+    "constant": lambda a, b: (0 * a + 0.1, (b > 1).float() - 0.3),
     "squares underflow": lambda a, b: (a * 1e-25, (b - a) * 1e-21),
     "squares overflow": lambda a, b: (a * 1e20, (b - a) * 1e20),
     "nearly opposite": lambda a, b: (a, 1e-4 * b - a),
@@ -142,9 +142,9 @@ def test_large_float32_pairs_are_right_to_their_rounding(kind, rule, precision, 
             found = reconcile(pair.to(device), rule).cpu()
     finally:
         torch.set_float32_matmul_precision("highest")
-    # Each term of the weighted sum is rounded, and nearly opposite ones cancel.
-    terms = 3e4 if kind == "nearly opposite" else 1
-    assert (found - expected).norm() <= 2e-7 * terms * expected.norm()
+    # Nearly opposite terms cancel after they are rounded, and equal values all round one way.
+    allowed = {"nearly opposite": 5e-3, "constant": 1e-6}.get(kind, 2e-7)
+    assert (found - expected).norm() <= allowed * expected.norm()
 
 
 def test_the_products_that_a_gpu_takes(device):
