@@ -19,7 +19,7 @@ class TrainCommand:
     """Train Gaussian splats. Writes splats.ply, metrics.json, report.html and test renders."""
 
     scene: tyro.conf.Positional[Path]
-    """A COLMAP or transforms.json scene."""
+    """A COLMAP or transforms.json scene, or a folder of photos without poses."""
     out: Path
     """Folder for the results."""
     recipe: Annotated[str, tyro.conf.arg(metavar="{" + ",".join(RECIPES) + "}")] = "default"
@@ -53,16 +53,39 @@ class TrainCommand:
         if self.tensorboard and util.find_spec("tensorboard") is None:
             raise ValueError("--tensorboard needs TensorBoard: run `pip install tensorboard`")
         from gradsurgery_integrations.runs import folder
+        from gradsurgery_integrations.runs.lock import locked
+
+        settings = Settings(self.method, self.budget, self.seed)
+        settings.check()  # before structure from motion, which can take an hour
+        with locked(self.out):
+            metrics = self._train(settings)
+        if metrics["psnr"] is None:
+            print("No photo was held out, so nothing is scored.")
+        else:
+            print_table(score_table(metrics))
+        print(f"{metrics['gaussians']:,} Gaussians, {metrics['seconds']:.1f} s of training.")
+        for name, scores in metrics["plys"].items():
+            psnr = scores["psnr"]
+            score = "" if psnr is None else f" ({psnr:.2f} dB over all scored views)"
+            print(f"Splats: {self.out / name}{score}")
+        print(f"Report: {self.out / folder.REPORT}")
+        if any(origin := metrics["ply_origin"]):
+            print(f"The scene is georeferenced: add {origin} to the splats for its coordinates.")
+
+    def _train(self, settings: Settings) -> dict[str, Any]:
+        from gradsurgery_integrations.runs import folder
         from gradsurgery_integrations.training.capture import Capture
         from gradsurgery_integrations.training.run import Run
 
         existing: folder.Existing = (
             "resume" if self.resume else "overwrite" if self.overwrite else "refuse"
         )
-        if not folder.check_folder(self.out, existing) and self.resume:
+        folder.check_folder(self.out, existing)
+        saved = folder.saved_settings(self.out) if self.resume else None
+        if self.resume and saved is None:
             print(f"No checkpoint in {self.out} yet: starting from the beginning.")
-        settings = Settings(self.method, self.budget, self.seed)
-        capture = Capture(self.scene, self.data)
+        data = self.data if saved is None else self.data.as_started(saved)
+        capture = Capture(self.scene, data, self.out / "sfm", progress_bar)
         print_notes(capture.notes)
         run = Run(capture, settings, evaluations=self.evaluations, diagnose=True)
         print(
@@ -71,13 +94,6 @@ class TrainCommand:
             flush=True,
         )
         with progress_bar(self.recipe, self.budget.renders, "renders") as on_step:
-            metrics = folder.train_to_folder(
+            return folder.train_to_folder(
                 run, self.out, existing=existing, tensorboard=self.tensorboard, on_step=on_step
             )
-        print_table(score_table(metrics))
-        print(f"{metrics['gaussians']:,} Gaussians, {metrics['seconds']:.1f} s of training.")
-        for name, scores in metrics["plys"].items():
-            print(f"Splats: {self.out / name} ({scores['psnr']:.2f} dB over all scored views)")
-        print(f"Report: {self.out / folder.REPORT}")
-        if any(origin := metrics["ply_origin"]):
-            print(f"The scene is georeferenced: add {origin} to the splats for its coordinates.")

@@ -14,28 +14,37 @@ import torch
 
 from gradsurgery_integrations.cameras import Regimes
 from gradsurgery_integrations.scene_regimes import split_scene
-from gradsurgery_integrations.scenes import Scene, load_scene
 from gradsurgery_integrations.scenes.fingerprints import fingerprint, source_fingerprints
-from gradsurgery_integrations.scenes.layouts import first_model
+from gradsurgery_integrations.scenes.sfm import Tracker, untracked
 from gradsurgery_integrations.scenes.store import PhotoStore
 from gradsurgery_integrations.training.backbones.camera import Camera, Frame, clearances
 from gradsurgery_integrations.training.recipes import require
+from gradsurgery_integrations.training.scene_loading import complete_scene
 from gradsurgery_integrations.training.settings import FIRST_SCENE_RULES, DataOptions
 
 _VALIDATION_EVERY = 8
-_DEFAULT_WIDTH = 1600  # as in 3DGS
 
 
 class Capture:
-    """Cameras and photos on the device, the views to train on and the views to score."""
+    """Cameras and photos on the device, the views to train on and the views to score.
 
-    def __init__(self, path: Path, options: DataOptions) -> None:
+    Poses or points that the scene lacks are computed, and kept in `sfm_folder` if there is one.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        options: DataOptions,
+        sfm_folder: Path | None = None,
+        progress: Tracker = untracked,
+    ) -> None:
         require("cache_gb", options.cache_gb, options.cache_gb >= 0, "at least 0")
         if options.train_on_all and options.validation:
             raise ValueError("train_on_all and validation contradict each other: pass one of them")
         self.path, self.options = path, options
         self.device = choose_device(options.device)
-        self.scene = _load(path, options)
+        self.sfm_folder = sfm_folder
+        self.scene = complete_scene(path, options, sfm_folder, progress)
         self._splits: dict[str, Regimes] = {}
         self.train = [int(index) for index in self.scene.train_indices]
         self.scored = [int(index) for index in self.scene.test_indices]
@@ -52,7 +61,7 @@ class Capture:
     def as_started(self, saved: Mapping[str, Any]) -> Capture:
         """This capture, or a new one if the run with the `saved` settings read it otherwise."""
         options = self.options.as_started(saved)
-        return self if options == self.options else Capture(self.path, options)
+        return self if options == self.options else Capture(self.path, options, self.sfm_folder)
 
     @property
     def notes(self) -> Sequence[str]:
@@ -129,15 +138,6 @@ class Capture:
                 f"{self.path} has too few cameras: {len(self.train)} to train on and "
                 f"{len(self.scored)} to score, where at least 2 and 1 are needed"
             )
-
-
-def _load(path: Path, options: DataOptions) -> Scene:
-    """The scene, without a cache of its own."""
-    downscale = 1 if options.downscale is None else options.downscale
-    if options.scene_rules == FIRST_SCENE_RULES:
-        return load_scene(first_model(path.expanduser()), downscale=downscale, cache_bytes=0)
-    width = _DEFAULT_WIDTH if options.downscale is None else None
-    return load_scene(path, downscale=downscale, max_width=width, cache_bytes=0)
 
 
 def choose_device(name: str) -> torch.device:

@@ -13,8 +13,8 @@ from gradsurgery_integrations.splatting import Seeds, backdrop, fill_gaps
 from gradsurgery_integrations.training.capture import Capture
 from gradsurgery_integrations.training.photos import over
 from gradsurgery_integrations.training.recipes import Recipe
+from gradsurgery_integrations.training.scene_loading import ENOUGH_POINTS
 
-_ENOUGH_POINTS = 100
 _GUESSED_POINTS = 100_000
 _GUESS_FROM_VIEWS = 64
 _BACKDROP_FROM_VIEWS = 256
@@ -24,7 +24,7 @@ def initial_points(capture: Capture, cap: int) -> tuple[Tensor, Tensor]:
     """The scene's points and colours in the training frame: a sample of them above the cap."""
     points = _scene_points(capture)
     colors = torch.tensor(capture.scene.colors).to(points)
-    if len(points) < _ENOUGH_POINTS:
+    if len(points) < ENOUGH_POINTS:
         guessed_points, guessed_colors = _along_rays(capture, min(cap // 2, _GUESSED_POINTS))
         points, colors = torch.cat([points, guessed_points]), torch.cat([colors, guessed_colors])
     if len(points) > cap:
@@ -35,7 +35,7 @@ def initial_points(capture: Capture, cap: int) -> tuple[Tensor, Tensor]:
 
 def extra_seeds(capture: Capture, recipe: Recipe, cap: int) -> tuple[Seeds, ...]:
     """Gaussians for where the scene has no points. They take at most a quarter of the cap."""
-    if len(capture.scene.points) < _ENOUGH_POINTS:  # guessed points leave no gaps
+    if len(capture.scene.points) < ENOUGH_POINTS:  # guessed points leave no gaps
         return ()
     room, found = cap // 4, []
     if recipe.backdrop:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import tyro
 
+from gradsurgery_integrations.training.backbones import BACKBONES
 from gradsurgery_integrations.training.recipes import RECIPES, Recipe, require
 
 DEFAULT_CAPS = {"cpu": 30_000, "cuda": 3_000_000}
@@ -63,7 +64,12 @@ class Settings:
     seed: int = 0
 
     def check(self) -> None:
+        from gradsurgery import make_rule  # which imports torch, too slow for --help
+
         self.recipe.check()
+        make_rule(self.recipe.rule, **self.recipe.rule_arguments())
+        backbone = self.budget.backbone
+        require("backbone", backbone, backbone in BACKBONES, "one of " + ", ".join(BACKBONES))
         renders, cap = self.budget.renders, self.budget.max_gaussians
         require("renders", renders, renders >= 1, "at least 1")
         require("max_gaussians", cap, cap is None or cap >= 16, "at least 16")
