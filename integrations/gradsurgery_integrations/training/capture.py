@@ -38,9 +38,7 @@ class Capture:
         sfm_folder: Path | None = None,
         progress: Tracker = untracked,
     ) -> None:
-        require("cache_gb", options.cache_gb, options.cache_gb >= 0, "at least 0")
-        if options.train_on_all and options.validation:
-            raise ValueError("train_on_all and validation contradict each other: pass one of them")
+        options.check()
         self.path, self.options = path, options
         self.device = choose_device(options.device)
         self.sfm_folder = sfm_folder

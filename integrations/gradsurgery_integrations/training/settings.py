@@ -1,5 +1,6 @@
 """Everything that decides a run's result."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
@@ -34,6 +35,13 @@ class DataOptions:
     """Most memory to spend on keeping photos on the device."""
     scene_rules: tyro.conf.Suppress[int] = SCENE_RULES
     """Which release's choice of model, photo size, extent and near plane applies."""
+
+    def check(self) -> None:
+        factor = self.downscale
+        require("downscale", factor, factor is None or 1 <= factor < math.inf, "at least 1")
+        require("cache_gb", self.cache_gb, self.cache_gb >= 0, "at least 0")
+        if self.train_on_all and self.validation:
+            raise ValueError("train_on_all and validation contradict each other: pass one of them")
 
     def as_started(self, saved: Mapping[str, Any]) -> "DataOptions":
         """These options, reading the scene as the run with the `saved` settings read it."""
