@@ -31,19 +31,19 @@ def _noting(method: Any) -> Any:
     return noted
 
 
-def _note_every_module() -> None:
-    for name in ("__init__", "__setstate__"):
-        setattr(DistributedDataParallel, name, _noting(getattr(DistributedDataParallel, name)))
-    if dist.is_available() and dist.is_initialized():  # Some may be older than this import.
-        frozen = gc.get_freeze_count()
-        gc.unfreeze()
-        older = (o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel))
-        MODULES.update(module for module in older if hasattr(module, "reducer"))
-        if frozen:
-            gc.freeze()
+def _note_older_modules() -> None:
+    frozen = gc.get_freeze_count()
+    gc.unfreeze()
+    older = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
+    MODULES.update(module for module in older if hasattr(module, "reducer"))
+    if frozen:
+        gc.freeze()
 
 
-_note_every_module()
+for _name in ("__init__", "__setstate__"):
+    setattr(DistributedDataParallel, _name, _noting(getattr(DistributedDataParallel, _name)))
+if dist.is_available() and dist.is_initialized():
+    _note_older_modules()
 
 
 def synced_parameters(module: DistributedDataParallel) -> list[Tensor]:

@@ -11,7 +11,15 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from gradsurgery import ReconciledOptimizer, available_rules, make_rule, reconcile
-from tests.core.helpers import TORCH, TwoHeads, assert_same_parameters, batch, wrapped, zeros
+from tests.core.helpers import (
+    CLEARING,
+    TORCH,
+    TwoHeads,
+    assert_same_parameters,
+    batch,
+    wrapped,
+    zeros,
+)
 
 
 def stored(value):
@@ -126,18 +134,6 @@ def test_format_version_1_loads():
 
 def plus(first, second):
     return second if first is None else first if second is None else first + second
-
-
-#: Every way in which programs clear gradients, given the wrapper and its parameters.
-CLEARING = {
-    "wrapper": lambda wrapper, _: wrapper.zero_grad(set_to_none=True),
-    "inner": lambda wrapper, _: wrapper.optimizers.zero_grad(set_to_none=True),
-    "inner, to zeros": lambda wrapper, _: wrapper.optimizers.zero_grad(set_to_none=False),
-    "none": lambda _, parameters: [setattr(each, "grad", None) for each in parameters],
-    "zero_": lambda _, parameters: [p.grad.zero_() for p in parameters if p.grad is not None],
-    "data": lambda _, parameters: [p.grad.data.zero_() for p in parameters if p.grad is not None],
-    "new zeros": lambda _, parameters: [setattr(p, "grad", 0 * p.detach()) for p in parameters],
-}
 
 
 class Training(RuleBasedStateMachine):

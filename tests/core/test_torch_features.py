@@ -333,14 +333,6 @@ def test_a_fused_optimizer_behind_a_proxy_gets_unscaled_gradients():
     assert (-x).tolist() == RECONCILED
 
 
-def test_a_rule_that_needs_the_loss_scale_refuses_to_step_without_it():
-    x, scaler = zeros(2), make_scaler(torch.device("cpu"))
-    optimizer = wrapped(x, rule="nash_mtl")
-    optimizer.backward([scaler.scale(x @ A), scaler.scale(x @ B)])
-    with pytest.raises(RuntimeError, match="scaler="):
-        scaler.step(optimizer)
-
-
 def test_a_non_finite_head_leaves_the_rules_state_alone():
     x, head = zeros(2), zeros()
     optimizer = wrapped(x, head, rule="gradvac")

@@ -1,12 +1,9 @@
-"""What each of two ranks runs. A scenario fails by raising."""
+"""What each of two ranks runs."""
 
 import contextlib
 import copy
-import datetime
 import functools
-import os
-import sys
-import traceback
+import gc
 
 import pytest
 import torch
@@ -15,7 +12,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from gradsurgery import ReconciledOptimizer, make_rule, reconcile
+from gradsurgery._distributed import ddp as ddp_modules
 from gradsurgery_integrations.cameras import AltitudeBalancedSampler
+from tests.core.distributed.serving import Scenarios, assert_same_on_all_ranks
 from tests.core.helpers import (
     A,
     B,
@@ -28,18 +27,7 @@ from tests.core.helpers import (
     zeros,
 )
 
-SCENARIOS = {}
-
-
-def scenario(**variants):
-    def register(function):
-        for name, options in (variants or {"": {}}).items():
-            SCENARIOS[f"{function.__name__} {name}".strip()] = functools.partial(
-                function, **options
-            )
-        return function
-
-    return register
+scenario = Scenarios()
 
 
 def three_losses(model, inputs):
@@ -65,13 +53,6 @@ def train_alone(steps=3, micro_batches=1, **options):
 
 def own_half(rank, seed):
     return batch(seed).chunk(2)[rank]
-
-
-def assert_same_on_all_ranks(tensors):
-    flat = torch.cat([tensor.detach().flatten() for tensor in tensors])
-    gathered = [torch.empty_like(flat) for _ in range(2)]
-    dist.all_gather(gathered, flat)
-    assert torch.equal(*gathered)
 
 
 @scenario(
@@ -290,16 +271,19 @@ def the_sampler_gives_each_rank_its_own_views(rank):
     assert sorted(drawn[0] + drawn[1]) == list(range(8))
 
 
-def serve(rank, store, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=60)
-    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
-    while True:
-        run = SCENARIOS[pipe.recv()]
-        try:
-            run(rank)
-        except BaseException:
-            pipe.send(traceback.format_exc())
-        else:
-            pipe.send(None)
+@scenario(frozen={}, copied={"how": "copied"}, named={"how": "named"}, older={"how": "older"})
+def ddp_is_found(rank, how="frozen"):
+    model, options = DDP(nn.Linear(2, 2, bias=False)), {}
+    if how == "copied":
+        model = copy.deepcopy(model)
+    gc.freeze()
+    if how in ("named", "older"):
+        ddp_modules.MODULES.clear()
+        options = {"distributed": nn.Sequential(model)} if how == "named" else {}
+    if how == "older":
+        ddp_modules._note_older_modules()
+    optimizer, outputs = wrapped(*model.parameters(), rule="sum", **options), model(A * rank + B)
+    for _, output in optimizer.grouped(outputs):
+        output.backward(retain_graph=True)
+    gc.unfreeze()
+    assert model.module.weight.grad.tolist() == [[-0.5, 1]] * 2
