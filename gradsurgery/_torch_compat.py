@@ -19,6 +19,8 @@ from torch import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_BEFORE_2_1, _BEFORE_2_4 = (torch.__version__ < version for version in ("2.1", "2.4"))
+
 is_cpu: Callable[[Tensor], bool] = (
     operator.attrgetter("is_cpu")
     if hasattr(Tensor, "is_cpu")
@@ -44,7 +46,7 @@ def stored_values(tensor: Any) -> Tensor:
 
 
 def coalesced_tensor(indices: Tensor, values: Tensor, size: torch.Size) -> Tensor:
-    if torch.__version__ < "2.1":
+    if _BEFORE_2_1:
         return torch.sparse_coo_tensor(indices, values, size)._coalesced_(True)
     return torch.sparse_coo_tensor(indices, values, size, check_invariants=False, is_coalesced=True)
 
@@ -106,6 +108,8 @@ def segment_sums(values: Tensor, lengths: Tensor) -> Tensor:
 
 def cpu_rounds_products() -> bool:
     """Whether the user lets float32 matrix products on a CPU use fewer bits."""
+    if torch.is_autocast_cpu_enabled() if _BEFORE_2_4 else torch.is_autocast_enabled("cpu"):
+        return True
     settings = getattr(torch.backends.mkldnn, "matmul", None)
     if hasattr(settings, "fp32_precision"):
         return cast(Any, settings).fp32_precision not in ("none", "ieee")

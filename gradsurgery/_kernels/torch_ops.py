@@ -6,7 +6,7 @@ copy: their products are added in float32 over short runs, and in float64 across
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from gradsurgery._torch_compat import cpu_rounds_products, is_cpu, segment_sums
 # The sizes from which a tensor is worth calls of its own. On a GPU they include one wait.
 _LARGE = {"cpu": 2**13, "cuda": 2**18}
 _RUN = 512
-_RUNS_IN_CACHE = 1024
+_RUNS_IN_CACHE = 4096
 # Beyond this squared cosine, rules would magnify float32's rounding.
 _NEARLY_PARALLEL = 0.8
 
@@ -54,10 +54,14 @@ class TorchKernels(Kernels):
             listed, one = weights.tolist(), self.outputs[0].new_ones(1)
             for index in self._large:
                 (a, b), (u, v) = self.columns[index], listed[index % len(listed)]
-                if _fit_float32([u, v]):
+                if u == v == 1:
+                    torch.add(a, b, out=self.outputs[index])
+                    settled.append(index)
+                elif _fit_float32([u, v]):
                     # The one torch op that forms u·a + v·b in a single pass.
-                    output = self.outputs[index].view(1, -1)
-                    torch.addr(a.view(1, -1), one, b.view(-1), beta=u, alpha=v, out=output)
+                    first, output = a.view(1, -1), self.outputs[index]
+                    output = first if output is a else output.view(1, -1)
+                    torch.addr(first, one, b.view(-1), beta=u, alpha=v, out=output)
                     settled.append(index)
         rest, columns, outputs = self._without(settled)
         if rest:
@@ -66,6 +70,8 @@ class TorchKernels(Kernels):
                 _weighted_sum(tile, tile.per_line(weights))
 
     def _without(self, settled: Sequence[int]) -> tuple[list[int], list[Column], list[Tensor]]:
+        if len(settled) == len(self.outputs):
+            return [], [], []
         rest = sorted(set(range(len(self.outputs))).difference(settled))
         return rest, [self.columns[i] for i in rest], [self.outputs[i] for i in rest]
 
@@ -90,7 +96,8 @@ def products_by_runs(pairs: Sequence[Column]) -> list[list[float]]:
     """(a·a, a·b, b·b) of each pair on a CPU, whose own dot product drifts on long tensors."""
     parts: tuple[list[Tensor], ...] = ([], [], [], [], [])
     norms_a, inner, norms_b, ends_a, ends_b = parts
-    run_starts, end_starts, rounds = [0], [0], cpu_rounds_products()
+    run_starts, end_starts = [0], [0]
+    norm, product = torch.linalg.vector_norm, _elementwise if cpu_rounds_products() else torch.bmm
     for a, b in pairs:
         runs, end = divmod(a.numel() - 1, _RUN)
         at_a, at_b = a.storage_offset(), b.storage_offset()
@@ -98,22 +105,25 @@ def products_by_runs(pairs: Sequence[Column]) -> list[list[float]]:
             count = min(_RUNS_IN_CACHE, runs - first)
             x = a.as_strided((count, 1, _RUN), (_RUN, _RUN, 1), at_a + first * _RUN)
             y = b.as_strided((count, _RUN, 1), (_RUN, 1, _RUN), at_b + first * _RUN)
-            # With out=, autocast leaves the product alone.
-            products = (x * y.mT).sum(2, True) if rounds else torch.bmm(x, y, out=x.new_empty(0))
-            inner.append(products)
-            norms_a.append(torch.linalg.vector_norm(x, 2, 2, True))
-            norms_b.append(torch.linalg.vector_norm(y, 2, 1, True))
-        ends_a.append(a.as_strided((end + 1,), (1,), at_a + runs * _RUN))
-        ends_b.append(b.as_strided((end + 1,), (1,), at_b + runs * _RUN))
+            norms_a.append(norm(x, 2, 2, True))
+            norms_b.append(norm(y, 2, 1, True))
+            inner.append(product(x, y))
+        ends_a.append(a.as_strided((end + 1, 1, 1), (1, 1, 1), at_a + runs * _RUN))
+        ends_b.append(b.as_strided((end + 1, 1, 1), (1, 1, 1), at_b + runs * _RUN))
         run_starts.append(run_starts[-1] + runs)
         end_starts.append(end_starts[-1] + end + 1)
-    by_run: Any = torch.cat(norms_a + inner + norms_b).double().numpy().reshape(3, -1)
-    u, v = torch.cat(ends_a + ends_b).double().numpy().reshape(2, -1)
+    values = torch.cat(norms_a + inner + norms_b + ends_a + ends_b).numpy().astype(np.float64)
+    by_run = values[: 3 * run_starts[-1]].reshape(3, -1)
+    ends = values[3 * run_starts[-1] :].reshape(2, -1)
     with np.errstate(invalid="ignore"):
-        by_run[::2] **= 2
+        by_run[::2] *= by_run[::2]
         sums = np.add.reduceat(by_run, run_starts[:-1], 1)
-        sums += np.add.reduceat([u * u, u * v, v * v], end_starts[:-1], 1)
+        sums += np.add.reduceat(ends[:, None] * ends, end_starts[:-1], 2).reshape(4, -1)[[0, 1, 3]]
     return list(sums.T.tolist())
+
+
+def _elementwise(x: Tensor, y: Tensor) -> Tensor:
+    return (x * y.mT).sum(2, True)
 
 
 def products_by_dots(pairs: Sequence[Column], run: int = 2**24) -> list[list[float]]:

@@ -10,17 +10,17 @@ import torch
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 QUICK = [
     "reconciling --workloads 1M --scopes default row",
-    "reconciling --workloads 20K network mlp --groups 2 8",
+    "reconciling --workloads 30K network mlp --groups 2 8",
     "reconciling --workloads 1M --interface diagnose --rules symmetric",
     "reconciling --workloads 1M --interface reconcile --rules symmetric",
     "reconciling --workloads 1M --sparse --rules symmetric --scopes default row",
-    "reconciling --workloads 1M 20K network --rules symmetric --torch-only",
+    "reconciling --workloads 1M 30K network --rules symmetric --torch-only",
     "memory",
     "gsplat_step" if DEVICE == "cuda" else "training_step",
 ]
 FULL = [
     *QUICK,
-    "reconciling --workloads mlp 20K --groups 2 3 8 32 --rules all --scopes global tensor row",
+    "reconciling --workloads mlp 30K --groups 2 3 8 32 --rules all --scopes global tensor row",
     "reconciling --workloads network 1M --groups 2 3 8 32 --rules all",
     "reconciling --workloads 1M 10M --groups 2 3 8 32",
     "reconciling --workloads 1M --groups 2 3 --rules all --scopes global tensor row --no-peer",

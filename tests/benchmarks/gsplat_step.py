@@ -55,7 +55,7 @@ def main():
     bench, plain = Bench("1M", 2, "cuda", False, 0.1), statistics.median(times[RULES[0]][1:])
     for (rule, scope), samples in times.items():
         step = statistics.median(samples[1:])
-        alone = bench.milliseconds(bench.grouped(rule, scope, False), queued=True)
+        (alone,) = bench.milliseconds([bench.grouped(rule, scope, False)], queued=True)
         shares = f"{step / plain - 1:.1%} | {alone / step:.1%}"
         print(f"| {rule} | {scope or 'default'} | {step:.2f} | {shares} |")
 

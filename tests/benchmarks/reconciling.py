@@ -1,6 +1,7 @@
 """Times reconciling, given the gradients, beside a plain add and TorchJD's fastest path."""
 
 import argparse
+import functools
 import importlib.util
 import os
 import statistics
@@ -19,7 +20,8 @@ PEER_RULE = {"symmetric": "pcgrad"}
 
 
 class Bench:
-    """One workload. Every contender starts from freshly written gradients, as after backward()."""
+    """One workload. As after backward(), each contender gets new gradients that nothing else holds,
+    and pays for freeing all but its result."""
 
     def __init__(self, workload, groups, device, sparse, seconds):
         self.device, self.sparse, self.seconds = device, sparse, seconds
@@ -34,31 +36,35 @@ class Bench:
                     torch.sparse_coo_tensor(rows, each[rows[0]], each.shape).coalesce()
                     for each in tensors
                 ]
-        self.groups = [[tensor.clone() for tensor in tensors] for tensors in self.sources]
+        self.groups, self.jacobians = [[] for _ in self.sources], []
 
-    def refresh(self):
+    def refresh(self, stacked=False):
         for parameter in self.parameters:
             parameter.grad = None
-        for tensors, sources in zip(self.groups, self.sources, strict=True):
-            if self.sparse:
-                tensors[:] = [source.clone() for source in sources]
-            else:
-                torch._foreach_copy_(tensors, sources)
+        self.groups = [[] for _ in self.sources]
+        if stacked:
+            self.jacobians = [stack.clone() for stack in self.stacks]
+        else:
+            self.groups = [[source.clone() for source in sources] for sources in self.sources]
 
     def plain_add(self):
-        for tensors in self.groups[1:]:
-            for total, tensor in zip(self.groups[0], tensors, strict=True):
-                total.add_(tensor)
+        totals, *others = self.groups
+        for tensors in others:
+            for total in totals:
+                total.add_(tensors.pop(0))
         if self.sparse:  # As SparseAdam must before it can use them.
-            self.groups[0][:] = [total.coalesce() for total in self.groups[0]]
+            totals[:] = [total.coalesce() for total in totals]
+
+    def functional(self, rule, scope):
+        self.groups = [reconcile(self.groups, rule, scope)]
 
     def grouped(self, rule, scope, diagnose):
         optimizer = ReconciledOptimizer(torch.optim.SGD(self.parameters, lr=0), rule, scope)
 
         def run():
             for _, tensors in optimizer.grouped(self.groups, diagnose=diagnose):
-                for parameter, tensor in zip(self.parameters, tensors, strict=True):
-                    parameter.grad = tensor
+                for parameter in self.parameters:
+                    parameter.grad = tensors.pop(0)
             if diagnose:
                 optimizer.diagnostics()
 
@@ -80,21 +86,28 @@ class Bench:
         options = {"optimize_gramian_computation": True} if fastest else {}
 
         def run():
-            for parameter, stack in zip(self.parameters, self.stacks, strict=True):
-                parameter.jac = stack
+            for parameter in self.parameters:
+                parameter.jac = self.jacobians.pop(0)
             jac_to_grad(self.parameters, peer, **options)
 
+        run.stacked = True
         return peer and run
 
-    def milliseconds(self, run, queued=False):
-        """The median. `queued` hides a GPU's launches behind earlier work, as training does."""
-        times, began = [], time.perf_counter()
-        while len(times) < 5 or (len(times) < 200 and time.perf_counter() < began + self.seconds):
-            self.refresh()
-            times.append(_on_device(run) if queued else _on_the_clock(run, self.device))
-            if len(times) <= 2:
-                began = time.perf_counter()
-        return statistics.median(times[2:])
+    def milliseconds(self, runs, queued=False):
+        """Each one's median. They take turns, so that a busy moment slows them all.
+
+        `queued` hides a GPU's launches behind earlier work, as training does.
+        """
+        times, began = [[] for _ in runs], time.perf_counter()
+        while len(times[0]) < 12 or time.perf_counter() < began + self.seconds:
+            for run, own in zip(runs, times, strict=True):
+                # The first run meets the heap as another contender left it, and is not counted.
+                own += [self._once(run, queued) for _ in range(4)][1:]
+        return [statistics.median(own) for own in times]
+
+    def _once(self, run, queued):
+        self.refresh(hasattr(run, "stacked"))
+        return _on_device(run) if queued else _on_the_clock(run, self.device)
 
 
 def _on_the_clock(run, device):
@@ -125,25 +138,24 @@ def fits(workload, groups, device, rules):
 
 def report(bench, label, options):
     clocks = [False, True] if bench.device == "cuda" else [False]
-    adds = [bench.milliseconds(bench.plain_add, queued) for queued in clocks]
     for rule in available_rules() if options.rules == ["all"] else options.rules:
         peer = None if options.no_peer else bench.torchjd(rule)
-        peers = [peer and bench.milliseconds(peer, queued) for queued in clocks]
         for scope in options.scopes:
             if scope != "default" and scope not in make_rule(rule).scopes:
                 continue
             chosen = None if scope == "default" else scope
             if options.interface == "reconcile":
-                run = lambda: reconcile(bench.groups, rule, chosen)  # noqa: B023, E731
+                run = functools.partial(bench.functional, rule, chosen)
             else:
                 run = bench.grouped(rule, chosen, options.interface == "diagnose")
             cells = [label, rule, scope]
-            for queued, add, theirs in zip(clocks, adds, peers, strict=True):
-                ours = bench.milliseconds(run, queued)
+            for queued in clocks:
+                runs = [run, bench.plain_add, *[peer] * bool(peer)]
+                ours, add, *theirs = bench.milliseconds(runs, queued)
                 cells += [
                     f"{ours:.3f}",
                     f"{ours / add:.2f}",
-                    f"{theirs / ours:.1f}" if theirs else "-",
+                    f"{theirs[0] / ours:.1f}" if theirs else "-",
                 ]
             print("| " + " | ".join(cells) + " |", flush=True)
 
@@ -160,7 +172,7 @@ def main(arguments=None):
     parser.add_argument("--sparse", action="store_true", help="each group sees a tenth of the rows")
     parser.add_argument("--torch-only", action="store_true", help="without numba or Triton")
     parser.add_argument("--no-peer", action="store_true")
-    parser.add_argument("--seconds", type=float, default=0.2, help="spent on each figure")
+    parser.add_argument("--seconds", type=float, default=0.5, help="spent on each figure")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args(arguments)
     warnings.simplefilter("ignore")

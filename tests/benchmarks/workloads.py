@@ -9,12 +9,12 @@ def splats(count):
 
 WORKLOADS = {
     "mlp": [(64, 32), (64,), *[(64, 64), (64,)] * 3, (96, 64), (96,)],
-    "20K": splats(20_000),
+    "30K": splats(30_000),
     "network": [(608, 608), (608,)] * 100,
     "1M": splats(1_000_000),
     "10M": splats(10_000_000),
 }
-SPLATS = ("20K", "1M", "10M")
+SPLATS = ("30K", "1M", "10M")
 
 
 def size_in_bytes(workload):
