@@ -16,6 +16,7 @@ QUICK = [
     "reconciling --workloads 1M --sparse --rules symmetric --scopes default row",
     "reconciling --workloads 1M 30K network --rules symmetric --torch-only",
     "memory",
+    "multi_task --tasks 3 10 --cycles 1",
     "gsplat_step" if DEVICE == "cuda" else "training_step",
 ]
 FULL = [
@@ -24,6 +25,8 @@ FULL = [
     "reconciling --workloads network 1M --groups 2 3 8 32 --rules all",
     "reconciling --workloads 1M 10M --groups 2 3 8 32",
     "reconciling --workloads 1M --groups 2 3 --rules all --scopes global tensor row --no-peer",
+    "multi_task",
+    "multi_task --memory --columns features TorchJD",
     "cameras speed",
     "scenes",
 ]
