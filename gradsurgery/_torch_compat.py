@@ -99,6 +99,7 @@ def _for_each(name: str) -> Callable[..., Any]:
 
 
 add_each, copy_each, scale_each = _for_each("add_"), _for_each("copy_"), _for_each("mul_")
+norm_each = _for_each("norm")
 
 
 def segment_sums(values: Tensor, lengths: Tensor) -> Tensor:

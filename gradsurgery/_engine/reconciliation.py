@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from typing import Collection, Iterator, Sequence
+from typing import Any, Collection, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from gradsurgery._engine.weighing import (
     unit_weights,
 )
 from gradsurgery._kernels.tiles import Tile, column_tiles, row_tiles
-from gradsurgery._torch_compat import is_cpu, segment_sums, stored_values
+from gradsurgery._torch_compat import is_cpu, norm_each, segment_sums, stored_values
 from gradsurgery.rules import (
     CoordinateRule,
     GramRule,
@@ -257,13 +257,12 @@ def commit_state(rule: Rule, round: Round, evidence: Gradients, ranks: Ranks | N
 
 def _all_finite(tensors: Gradients) -> bool:
     values = [stored_values(each) for each in tensors if each is not None]
-    by_device: dict[torch.device, list[Tensor]] = {}
+    alike: dict[Any, list[Tensor]] = {}
     for each in values:
-        by_device.setdefault(each.device, []).append(each.sum())
-    # A sum is quick, and can err only by overflowing.
-    return all(torch.stack(sums).isfinite().all() for sums in by_device.values()) or all(
-        each.isfinite().all() for each in values
-    )
+        alike.setdefault((each.device, each.dtype), []).append(each)
+    # A norm is quick, and can err only by overflowing.
+    norms = (sum(torch.stack(norm_each(tensors)).tolist()) for tensors in alike.values())
+    return all(map(math.isfinite, norms)) or all(each.isfinite().all() for each in values)
 
 
 def tensors_with_rows(tensors: Gradients) -> list[int]:

@@ -42,7 +42,7 @@ class Tile:
         device = float64_device(self.values[0].device)
         stack = torch.empty((len(self.values), *self.values[0].shape), dtype=dtype, device=device)
         for slot, values in zip(stack.unbind(), self.values):
-            slot.copy_(values)
+            slot.copy_(values.to(device))  # An Apple GPU cannot cast to float64 on the way.
         return stack.transpose(0, 1)
 
     def per_line(self, per_column: Tensor) -> Tensor:
@@ -63,12 +63,14 @@ class Tile:
         return torch.tensor(self.line_counts, device="cpu").to(device, non_blocking=True)
 
     def store(self, result: Tensor) -> None:
+        target = self.pieces[0] if self.output is None else self.output
+        if result.device != target.device or self.output is None:
+            result = result.to(target.dtype).to(target.device)
         if self.output is not None:
             self.output.copy_(result)
             return
         sizes = [size for piece in self.pieces for size in (len(piece), -len(piece) % _LINE)]
-        packed = result.to(self.pieces[0].device, self.pieces[0].dtype).reshape(-1)
-        copy_each(list(self.pieces), list(packed.split_with_sizes(sizes)[::2]))
+        copy_each(list(self.pieces), list(result.reshape(-1).split_with_sizes(sizes)[::2]))
 
 
 def column_tiles(columns: Sequence[Column], outputs: Sequence[Tensor]) -> Iterator[Tile]:

@@ -81,7 +81,7 @@ def backward_weighted(round: OpenRound, losses: NamedLosses, retain_graph: bool)
 
     single.run(backward, losses)
     if not round.defer and rule is settings.rule:
-        commit_state(rule, step, round.earlier, round.ranks)
+        commit_state(rule, step, [*round.earlier, *(p.grad for p in round.parameters)], round.ranks)
         if settings.refresh.every > 1:
             settings.refresh.keep(step.names, list(weights.values()), round.site)
     return True
@@ -182,11 +182,11 @@ class SinglePass:
                     round.held.add_loss(name, round.unscaled(loss))
         else:
             # Only averaging writes to the result. DDP's may be views of its buckets.
-            everything = range(len(round.parameters))
-            only_read = (
-                everything if round.ranks is None else round.ranks.in_ddp if overlaps else ()
-            )
-            total = round.earlier = take_gradients(round.parameters, only_read)
+            if round.ranks is None:
+                total = [parameter.grad for parameter in round.parameters]
+            else:
+                only_read = round.ranks.in_ddp if overlaps else ()
+                total = round.earlier = take_gradients(round.parameters, only_read)
             round.held.names.update(dict.fromkeys(losses, True))
             round.finish_step()
         round.any_gradient = any(gradient is not None for gradient in total)

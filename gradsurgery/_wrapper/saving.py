@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gradsurgery._wrapper.refresh import Refresh
 from gradsurgery._wrapper.state import State, scope_for
-from gradsurgery.rules import available_rules, make_rule
+from gradsurgery.rules import available_rules, make_rule, rule_class
 
 KEY = "gradsurgery"
 FORMAT_VERSION = 1
@@ -65,9 +66,12 @@ def load_state_dict(state: State, saved: Mapping[Any, Any] | Sequence[Any]) -> N
 
 def _restore_rule(state: State, ours: Mapping[str, Any]) -> None:
     """The same program gets back the rule it had reached; one given another rule keeps that."""
-    settings, saved = state.settings, ours["rule"]
+    settings, saved = state.settings, _completed(ours["rule"])
     own = _described(settings.rule.name, settings.rule.options)
-    if own in (ours["first_rule"], saved) and state.scope in (ours["first_scope"], ours["scope"]):
+    if own in (_completed(ours["first_rule"]), saved) and state.scope in (
+        ours["first_scope"],
+        ours["scope"],
+    ):
         rule = settings.rule
         if own != saved and saved["name"] in available_rules():
             rule = make_rule(saved["name"], **saved["options"])
@@ -79,6 +83,14 @@ def _restore_rule(state: State, ours: Mapping[str, Any]) -> None:
     if settings.rule.name == saved["name"]:
         settings.rule.state.clear()
         settings.rule.state.update(ours["rule_state"])
+
+
+def _completed(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved rule, with the defaults of any options that it has gained since."""
+    known = saved["name"] in available_rules()
+    fields = dataclasses.fields(rule_class(saved["name"])) if known else ()
+    defaults = {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
+    return _described(saved["name"], {**defaults, **saved["options"]})
 
 
 def _described(name: str, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -132,6 +132,15 @@ def test_format_version_1_loads():
     assert optimizer.state_dict()["gradsurgery"] == ours
 
 
+def test_state_from_before_a_rule_gained_an_option_loads():
+    optimizer = wrapped(zeros(1), rule="cagrad", c=0.4)
+    saved = optimizer.state_dict()
+    saved["gradsurgery"]["first_rule"]["options"] = {"c": 0.4}
+    saved["gradsurgery"]["rule"] = {"name": "fairgrad", "options": {"alpha": 3}}
+    optimizer.load_state_dict(saved)
+    assert optimizer.rule == make_rule("fairgrad", alpha=3)
+
+
 def plus(first, second):
     return second if first is None else first if second is None else first + second
 

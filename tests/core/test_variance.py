@@ -85,3 +85,21 @@ def test_bad_samples_are_refused_and_leave_no_trace():
     estimator.add("new", [torch.ones(100), None])
     with pytest.raises(ValueError, match="at least two samples"):
         estimator.result()
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
+def test_gradients_never_become_float64_which_apple_gpus_lack(scale):
+    class WithoutFloat64(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs)
+            if function is torch.Tensor.cpu:
+                return result.as_subclass(torch.Tensor)
+            assert not isinstance(result, cls) or result.dtype != torch.float64
+            return result
+
+    estimator = VarianceEstimator()
+    for group, value in [("near", 1), ("near", 3), ("far", 7), ("far", 9)]:
+        estimator.add(group, torch.full((5,), value * float(scale)).as_subclass(WithoutFloat64))
+    split = estimator.result()
+    assert (split.within / scale**2, split.between / scale**2) == pytest.approx((10, 42.5))

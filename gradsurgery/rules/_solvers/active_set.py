@@ -7,6 +7,7 @@ the plane normal·y = total. Working with unit vectors makes it blind to the gra
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -20,7 +21,7 @@ Mask = npt.NDArray[np.bool_]
 # Of the size of the cosines' own rounding error; it keeps dependent sets solvable.
 _RIDGE_PER_GROUP = 4e-16
 _BLOCK_PIVOTS = 8
-_MANY_UNITS = 64
+_MANY_UNITS = 32
 
 
 def segment_weights(unnormalised: Tensor) -> Tensor:
@@ -53,28 +54,41 @@ def project_on_dual_cone(gram: Tensor, mixes: Tensor) -> Tensor:
 
 def project_each(gram: Tensor) -> Tensor:
     """Weights (units, K, K) whose row i makes up gradient i's projection on the dual cone."""
-    identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)[None]
-    if gram.shape[1] != 3 or len(gram) < _MANY_UNITS:
+    count = gram.shape[1]
+    if count == 3 and len(gram) < _MANY_UNITS:
+        solved = [_project_three(each) for each in gram.tolist()]
+        if not any(unsure for _, unsure in solved):
+            return gram.new_tensor([rows for rows, _ in solved])
+    identity = torch.eye(count, dtype=gram.dtype, device=gram.device)[None]
+    if count != 3 or len(gram) < _MANY_UNITS:
         return project_on_dual_cone(gram, identity)
-    weights, unsure = _project_each_of_three(gram.permute(1, 2, 0))
+    rows, unsure = _project_three(gram.permute(1, 2, 0))
+    weights = torch.stack([torch.stack(row) for row in rows]).permute(2, 0, 1)
     if unsure.any():
         weights[unsure] = project_on_dual_cone(gram[unsure], identity)
     return weights
 
 
-def _project_each_of_three(gram: Tensor) -> tuple[Tensor, Tensor]:
-    """In closed form, from (3, 3, units); and the units with a pair too nearly parallel for it."""
-    norms = [gram[i, i].sqrt() for i in range(3)]
+def _project_three(gram: Any) -> tuple[list[list[Any]], Any]:
+    """The closed form, and whether two gradients are too nearly parallel for it.
+
+    The entries of the 3 x 3 `gram` are numbers, or tensors with one for each unit.
+    """
+    norms = [gram[i][i] ** 0.5 for i in range(3)]
     # Each cosine goes by the group that is not in it.
-    cosines = [gram[i - 1, i - 2] / (norms[i - 1] * norms[i - 2]) for i in range(3)]
-    sines = [1 - cosine * cosine for cosine in cosines]
-    weights = torch.ones_like(gram, memory_format=torch.contiguous_format)
+    cosines = [gram[i - 1][i - 2] / (norms[i - 1] * norms[i - 2]) for i in range(3)]
+    sines = [abs(1 - cosine * cosine) + 1e-300 for cosine in cosines]
+    weights = [[norm / norm] * 3 for norm in norms]
     for i in range(3):
         for j, k in ((i - 1, i - 2), (i - 2, i - 1)):
-            other = ((cosines[i] * cosines[k] - cosines[j]) / sines[i]).clamp_(min=0)
+            other = _positive((cosines[i] * cosines[k] - cosines[j]) / sines[i])
             # Given the other's share at the optimum, this one's follows from its own constraint.
-            weights[i, j] = (-cosines[k] - cosines[i] * other).clamp_(min=0) * norms[i] / norms[j]
-    return weights.permute(2, 0, 1), torch.stack(sines).amin(0) < 1e-4
+            weights[i][j] = _positive(-cosines[k] - cosines[i] * other) * norms[i] / norms[j]
+    return weights, (sines[0] < 1e-4) | (sines[1] < 1e-4) | (sines[2] < 1e-4)
+
+
+def _positive(value: Any) -> Any:
+    return value.clamp_(min=0) if isinstance(value, Tensor) else max(value, 0.0)
 
 
 @dataclass
