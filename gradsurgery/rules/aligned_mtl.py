@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -20,13 +21,16 @@ from gradsurgery.rules.registry import register_rule
 
 
 @register_rule("aligned_mtl")
+@dataclass
 class AlignedMTL(PreferenceRule):
     """Averages the nearest orthogonal set of gradients, scaled to the least singular value.
 
     Dependence is judged from the angles alone, so a short gradient is never mistaken for none.
+    The authors' code, and LibMTL's, is `times_k=True`.
 
     Args:
         preference: Weights for that average, by name or in order.
+        times_k: Multiplies the result by the number of groups.
     """
 
     formula = "the mean row of σ_min (J Jᵀ)^(−1/2) J"
@@ -35,8 +39,12 @@ class AlignedMTL(PreferenceRule):
     output_scale = "mean"
     promises = ("scale_equivariant", "permutation_invariant", "sync_free_pair")
 
+    times_k: bool = False
+
     def weigh(self, gram: Tensor, groups: Groups) -> Tensor:
         shares = groups.shares(self.preference)
+        if self.times_k:
+            shares = shares * groups.count
         if groups.count == 2:
             return _for_pair(gram, shares)
         norms, cosines = norms_and_cosines(gram)

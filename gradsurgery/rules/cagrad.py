@@ -21,9 +21,13 @@ from gradsurgery.rules.registry import register_rule
 class CAGrad(GramRule):
     """Finds, within a ball around the mean, the direction that helps the worst-off group most.
 
+    The authors' code for NYUv2 and Cityscapes is `rescale="1+c^2", times_k=True`, and that for
+    their toy problem `rescale="1+c"`.
+
     Args:
         c: The ball's radius, as a share of the mean's length. Zero gives the mean.
-        rescale: Divides the result by "1+c" or by "1+c^2", as the authors' code can.
+        rescale: Divides the result by "1+c" or by "1+c^2".
+        times_k: Multiplies the result by the number of groups.
     """
 
     formula = "the d that maximises minᵢ gᵢ·d with ‖d − g₀‖ ≤ c ‖g₀‖"
@@ -33,6 +37,7 @@ class CAGrad(GramRule):
 
     c: float = 0.5
     rescale: str = "none"
+    times_k: bool = False
 
     def __post_init__(self) -> None:
         self._expect(0 <= self.c < math.inf, "c", "to be zero or more")
@@ -49,7 +54,8 @@ class CAGrad(GramRule):
         closed_form = groups.count == 2 and self.keeps("sync_free_pair")
         step = _step_for_pair(gram, self.c) if closed_form else best_step_in_ball(gram, self.c)
         weights = step + 1 / groups.count
-        return weights if self.rescale == "none" else weights / self._divisors[self.rescale]
+        divisor = self._divisors[self.rescale] / (groups.count if self.times_k else 1)
+        return weights if divisor == 1 else weights / divisor
 
 
 def _step_for_pair(gram: Tensor, c: float) -> Tensor:

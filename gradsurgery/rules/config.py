@@ -21,6 +21,8 @@ from gradsurgery.rules.registry import register_rule
 class ConFIG(PreferenceRule):
     """Takes the direction at an equal angle to every gradient, as long as their projections on it.
 
+    The default is the authors' `ConFIG_update`.
+
     Args:
         preference: The wanted ratios of the direction's cosines, by name or in order.
     """

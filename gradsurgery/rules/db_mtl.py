@@ -14,8 +14,9 @@ from gradsurgery.rules.registry import register_rule
 class DBMTL(GramRule):
     """Gives the gradients of the log losses the length of the longest, and sums them.
 
-    The paper also averages each gradient over time. That takes K copies of the gradient as state,
-    and is left out: this is its β = 0.
+    It is the authors' code (LibMTL) with `DB_beta=0`, except that heads keep the gradient of their
+    loss, not of its logarithm. Their default of 0.9 averages each gradient over time, which takes
+    K copies of the gradient as state, and is left out.
     """
 
     formula = "maxⱼ(‖gⱼ‖ / Lⱼ) Σ gᵢ / ‖gᵢ‖"

@@ -15,6 +15,8 @@ from gradsurgery.rules.registry import register_rule
 class DualProj(PreferenceRule):
     """Takes the direction nearest to the mean that conflicts with no group.
 
+    The default is GEM's projection with a margin of zero, and TorchJD's without its epsilons.
+
     Args:
         preference: Weights for that mean, by name or in order.
     """

@@ -15,9 +15,11 @@ from gradsurgery.rules.registry import register_rule
 class DWA(LossRule):
     """Favours the losses that fell least from one window of rounds to the next.
 
+    The authors' code is `window=` the steps of an epoch.
+
     Args:
         temperature: Higher values bring the weights nearer to one.
-        window: How many rounds a loss is averaged over. The paper takes an epoch.
+        window: How many rounds a loss is averaged over.
     """
 
     formula = "∇ Σ wᵢ Lᵢ with w = K softmax(r / T), rᵢ the ratio of Lᵢ's last two averages"

@@ -6,8 +6,10 @@ import math
 from dataclasses import dataclass
 from typing import Any, Mapping
 
-from gradsurgery.rules.base import LossRule
-from gradsurgery.rules.groups import Round, softmax
+import torch
+
+from gradsurgery.rules.base import LossRule, Promise
+from gradsurgery.rules.groups import PerGroup, Round, checked_per_group, softmax
 from gradsurgery.rules.registry import register_rule
 
 
@@ -17,12 +19,13 @@ class FAMO(LossRule):
     """Learns weights under which all losses fall at the same relative rate.
 
     A step's progress is measured on the next round's losses, which costs no forward pass. The
-    authors evaluate the same batch again: to do so, call `update` after each step. A loss of zero
-    gets no weight.
+    authors' code evaluates the same batch again, which is `opt.rule.update(losses)` after each
+    step, and clips the trunk's gradient to length one. A loss at its bound gets no weight.
 
     Args:
         lr: The learning rate of the logits' own Adam.
         gamma: The logits' weight decay.
+        min_losses: Each loss's lower bound, by name or in order. Zero by default.
     """
 
     formula = "∇ Σ wᵢ Lᵢ with wᵢ ∝ softmax(ξ)ᵢ / Lᵢ, Σ wᵢ = 1, and ξ learnt"
@@ -32,39 +35,57 @@ class FAMO(LossRule):
 
     lr: float = 0.025
     gamma: float = 0.01
+    min_losses: PerGroup | None = None
 
     def __post_init__(self) -> None:
         self._expect(0 <= self.lr < math.inf, "lr", "to be zero or more")
         self._expect(0 <= self.gamma < math.inf, "gamma", "to be zero or more")
+        if self.min_losses is not None:
+            self.min_losses = checked_per_group(self.min_losses, "min_losses", positive=False)
 
     @property
     def minds_scaled_losses(self) -> bool:
         return True
 
+    def waived(self) -> tuple[Promise, ...]:
+        return () if self.min_losses is None else ("permutation_invariant",)
+
     def update(self, losses: Any) -> None:
-        """Learn from the last round's losses, evaluated again after the step and given alike."""
+        """Learn from the last round's losses, evaluated again after the step.
+
+        Give them under the same names, without a loss scale, and averaged over any ranks.
+        """
         named = dict(losses if isinstance(losses, Mapping) else enumerate(losses))
         round = Round(list(named), named)
-        self._learn(round)
+        with torch.no_grad():
+            self._learn(round)
         if all(map(math.isfinite, round.staged.values())):
             self.state.update(round.staged)
 
     def begin(self, round: Round) -> None:
         self._learn(round)
-        for name, loss in zip(round.names, round.loss_values(self.name)):
+        for name, loss in zip(round.names, self._excesses(round)):
             round.remember(f"last loss of {name!r}", loss)
 
     def loss_weights(self, round: Round) -> list[float]:
         shares = softmax([self._latest(round, f"logit of {name!r}", 0) for name in round.names])
-        losses = round.loss_values(self.name)
+        losses = self._excesses(round)
         weights = [share / loss if loss else 0.0 for share, loss in zip(shares, losses)]
         total = sum(weights) or 1.0
         return [weight / total for weight in weights]
 
+    def _excesses(self, round: Round) -> list[float]:
+        if self.min_losses is None:
+            return round.loss_values(self.name)
+        losses, bounds = round.loss_values(self.name, signed=True), round.in_order(self.min_losses)
+        if any(loss < bound for loss, bound in zip(losses, bounds)):
+            raise ValueError(f"famo needs losses of at least {bounds}, found {losses}.")
+        return [loss - bound for loss, bound in zip(losses, bounds)]
+
     def _learn(self, round: Round) -> None:
         progress = {
             f"logit of {name!r}": math.log(self.state[f"last loss of {name!r}"]) - math.log(loss)
-            for name, loss in zip(round.names, round.loss_values(self.name))
+            for name, loss in zip(round.names, self._excesses(round))
             if loss and self.state.get(f"last loss of {name!r}")
         }
         # Each step's progress counts once, and only for the groups that took part in it.

@@ -11,7 +11,10 @@ from gradsurgery.rules.registry import register_rule
 
 @register_rule("geometric")
 class Geometric(LossRule):
-    """Descends the geometric mean of the losses, whatever their units. Zero losses are left out."""
+    """Descends the geometric mean of the losses, whatever their units, as LibMTL's GLS does.
+
+    A loss of zero, which would stop all the others, is left out.
+    """
 
     formula = "∇ (Π Lᵢ)^(1/K)"
     paper = "Chennupati et al. 2019, arXiv:1904.08492"

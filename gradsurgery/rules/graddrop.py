@@ -17,6 +17,9 @@ from gradsurgery.rules.registry import register_rule
 class GradDrop(RandomRule, CoordinateRule):
     """Keeps, in each coordinate, either the positive or the negative values, by a weighted draw.
 
+    The authors' layer, and LibMTL's, works at the features, multiplies by their signs and draws
+    once for the whole batch. With `features=`, ours agrees for one sample of positive features.
+
     Args:
         seed: Seeds the rule's own generator.
         leak: The share of the dropped values that gets through all the same.

@@ -18,7 +18,8 @@ from gradsurgery.rules.registry import register_rule
 class GradVac(RandomRule, GramRule):
     """Raises each pair's cosine to its own moving average, and sums the results.
 
-    It has no row scope: the averages of a row would not outlast densification.
+    It has no row scope: the averages of a row would not outlast densification. LibMTL's
+    and TorchJD's code is `beta=0.5`.
 
     Args:
         seed: Seeds the order of the corrections, which matters from three groups on.

@@ -18,7 +18,10 @@ from gradsurgery.rules.registry import register_rule
 
 @register_rule("imtl_g")
 class IMTLG(GramRule):
-    """Takes the affine mix of the gradients that has the same projection on each of them."""
+    """Takes the affine mix of the gradients that has the same projection on each of them.
+
+    It is LibMTL's IMTL without the learnt loss scales.
+    """
 
     formula = "Σ aᵢ gᵢ with Σ aᵢ = 1 and equal projections on every gᵢ"
     paper = "Liu et al., ICLR 2021"

@@ -19,6 +19,9 @@ from gradsurgery.rules.registry import register_rule
 class MGDA(GramRule):
     """Takes the shortest vector in the convex hull of the gradients, exactly.
 
+    The authors' code applies it at the features, and also weights the heads. Their sample
+    configuration has `normalize="loss+"`.
+
     Args:
         normalize: Divides each gradient by its norm ("l2"), its loss ("loss") or both ("loss+")
             before solving. As in the authors' code, the weights then apply to the originals,

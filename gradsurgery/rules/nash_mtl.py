@@ -20,10 +20,11 @@ from gradsurgery.rules.registry import register_rule
 class NashMTL(GramRule):
     """Maximises the product of the groups' gains. The result has length √K at any scale.
 
-    Where no direction helps every group, the result is zero.
+    Where no direction helps every group, the result is zero. The authors' code is `max_norm=1`;
+    it also weights the heads, and its `update_weights_every` is the wrapper's `refresh_every`.
 
     Args:
-        max_norm: Shortens the result to this length. The authors' code uses 1.
+        max_norm: Shortens the result to this length.
     """
 
     formula = "Σ wᵢ gᵢ with (J Jᵀ w)ᵢ = 1 / wᵢ"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -13,11 +15,15 @@ from gradsurgery.rules.symmetric import pair_weights
 
 
 @register_rule("pcgrad")
+@dataclass
 class PCGrad(RandomRule, GramRule):
     """Projects each gradient away from the others one after another, and sums the results.
 
+    The default follows the paper, and the authors' code is `shuffle=False`.
+
     Args:
         seed: Seeds the order of the projections, which matters from three groups on.
+        shuffle: If false, each gradient meets all K originals, its own too, in the groups' order.
     """
 
     formula = "Σ pᵢ; pᵢ starts as gᵢ and loses min(pᵢ·gⱼ, 0) gⱼ / ‖gⱼ‖² for each j in random order"
@@ -31,6 +37,8 @@ class PCGrad(RandomRule, GramRule):
         "sync_free_pair",
     )
 
+    shuffle: bool = True
+
     def begin(self, round: Round) -> None:
         if len(round.names) > 2:
             super().begin(round)
@@ -42,7 +50,8 @@ class PCGrad(RandomRule, GramRule):
         # Row i holds the weights that make up the i-th projected gradient.
         projected = identity.expand_as(gram)
         along = gram / squared_norms(gram).unsqueeze(-1)
-        for others in self.orders_of_others(groups):
+        in_order = torch.arange(groups.count, device=gram.device).expand_as(identity).T
+        for others in self.orders_of_others(groups) if self.shuffle else in_order:
             overlap = (projected * along.index_select(1, others)).sum(-1, keepdim=True)
             projected = projected - overlap.clamp(max=0) * identity[others]
         return projected.sum(-2)

@@ -14,7 +14,7 @@ from gradsurgery.rules.registry import register_rule
 
 @register_rule("random")
 class Random(RandomRule, LossRule):
-    """Averages the losses with weights drawn afresh each round.
+    """Averages the losses with weights drawn afresh each round, as the authors' LibMTL does.
 
     Args:
         seed: Seeds the rule's own generator.

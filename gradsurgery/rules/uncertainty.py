@@ -15,10 +15,13 @@ from gradsurgery.rules.registry import register_rule
 class Uncertainty(LossRule):
     """Weights each loss by the inverse of a learnt variance, which settles at that loss's size.
 
-    The log variances start at zero and are trained here, by an Adam of their own.
+    The log variances are trained here, by an Adam of their own; published code gives them to the
+    model's. With `lr` set to that one's, Gal's example is twice the default, and LibMTL's UW is
+    `initial=-0.5`.
 
     Args:
         lr: That Adam's learning rate.
+        initial: Where the log variances start.
     """
 
     formula = "∇ Σ (Lᵢ exp(−sᵢ) + sᵢ) / 2, with sᵢ learnt"
@@ -27,9 +30,11 @@ class Uncertainty(LossRule):
     weighs_ahead = True
 
     lr: float = 0.025
+    initial: float = 0.0
 
     def __post_init__(self) -> None:
         self._expect(0 <= self.lr < math.inf, "lr", "to be zero or more")
+        self._expect(abs(self.initial) <= 80, "initial", "to be from -80 to 80")
 
     @property
     def minds_scaled_losses(self) -> bool:
@@ -43,7 +48,8 @@ class Uncertainty(LossRule):
                 self._adam_step(round, _key(name), 0.5 - weight * loss, self.lr)
 
     def loss_weights(self, round: Round) -> list[float]:
-        return [math.exp(-self.state.get(_key(name), 0.0)) / 2 for name in round.names]
+        moved = [self.state.get(_key(name), 0.0) for name in round.names]
+        return [math.exp(-self.initial - each) / 2 for each in moved]
 
 
 def _key(name: object) -> str:

@@ -15,6 +15,8 @@ from gradsurgery.rules.registry import register_rule
 class UPGrad(PreferenceRule):
     """Projects each gradient on the cone of directions that conflict with none, and averages.
 
+    The default is the authors' TorchJD, without its epsilons.
+
     Args:
         preference: Weights for that average, by name or in order.
     """

@@ -43,6 +43,12 @@ def test_names_ignore_case_and_dashes():
         ({"rule": "weighted", "weights": {0: 1, 1: 1}}, r"No weight for the groups \[2\]"),
         ({"rule": "weighted", "weights": 3}, "mapping or sequence"),
         ({"rule": "trimmed_mean", "trim": 2}, "below half of the 3 groups"),
+        ({"rule": "fairgrad", "max_norm": 0}, "expected max_norm"),
+        ({"rule": "stch", "warmup": 5}, "window to be given with warmup"),
+        ({"rule": "stch", "window": 0.5}, "window to be a whole number"),
+        ({"rule": "stch", "window": 5, "ideal": [0, 0, 0]}, "ideal not to be given with window"),
+        ({"rule": "famo", "min_losses": [0, 2, 0], "losses": [1, 1, 1]}, "at least"),
+        ({"rule": "uncertainty", "initial": float("nan")}, "expected initial"),
         ({"rule": "gradvac", "scope": "row"}, "'gradvac' has no 'row' scope"),
         ({"scope": "layer"}, "global, param_group, tensor, row"),
         ({"rule": make_rule("cagrad"), "c": 0.1}, "not an instance"),
@@ -100,6 +106,26 @@ def test_variants_of_published_code():
     assert_close(reconcile(G, "nash_mtl", max_norm=1).norm(), 1)
     many = sample_gradients(8, 8)
     assert_close(reconcile(many, "trimmed_mean", trim=3), naive.trimmed_mean(many.numpy(), 3))
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_the_factor_k_counts_the_groups_that_take_part_and_clipping_comes_after_it(count):
+    gradients = torch.cat([G[:count], G[:1] * 0])
+    for name in ("cagrad", "fairgrad", "aligned_mtl"):
+        assert_close(reconcile(gradients, name, times_k=True), count * reconcile(G[:count], name))
+    whole = reconcile(gradients, "fairgrad", times_k=True)
+    for share in (0.6, 2.0):
+        found = reconcile(gradients, "fairgrad", times_k=True, max_norm=share * whole.norm().item())
+        assert_close(found, min(share, 1) * whole)
+    assert not reconcile(torch.tensor([[1.0], [-2.0]]), "fairgrad", max_norm=1).any()
+
+
+def test_pcgrad_without_shuffling_meets_the_groups_in_their_order():
+    gradients = sample_gradients(6, 3)
+    projected = gradients.clone()
+    for other in gradients:
+        projected -= (projected @ other).clamp(max=0)[:, None] * other / other.dot(other)
+    assert_close(reconcile(gradients, "pcgrad", shuffle=False), projected.sum(0))
 
 
 def test_a_huge_outlier_is_trimmed_without_trace():
