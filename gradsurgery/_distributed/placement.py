@@ -63,10 +63,12 @@ class Distribution:
                     "A process_group was given, but torch.distributed is not set up."
                 )
             return None
-        if dist.get_world_size() == 1 and not any(map(is_dtensor, parameters)):
-            return None
         modules, in_ddp = _ddp_modules(parameters)
-        if self.declared is None and _any_unplaced(parameters, in_ddp):
+        if dist.get_world_size() == 1:
+            # Even alone, DDP must be paused: it refuses a second pass over the same parameters.
+            if not (modules or any(map(is_dtensor, parameters))):
+                return None
+        elif self.declared is None and _any_unplaced(parameters, in_ddp):
             if needs_whole:
                 raise RuntimeError(_UNDECLARED)
             if not modules:

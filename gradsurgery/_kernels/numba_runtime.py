@@ -1,4 +1,4 @@
-"""How numba is set up: compilation, raw addresses, and a thread pool that follows torch's."""
+"""How numba is set up: compilation, loops on raw addresses, and torch's count of threads."""
 
 from __future__ import annotations
 
@@ -9,8 +9,14 @@ from typing import Any, Callable, TypeVar, cast
 
 import numba
 import numpy as np
+import numpy.typing as npt
 import torch
 from numba.extending import intrinsic
+
+Table = npt.NDArray[np.int64]
+Array = npt.NDArray[Any]
+
+BLOCK = 1024
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -63,6 +69,33 @@ def pointer(typing_context: Any, address: Any, sample: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(pointer_type))
 
     return pointer_type(address, sample), generate
+
+
+@jit(inline="always")
+def values_at(table: Table, column: int, group: int, offset: int, sample: Array) -> Any:
+    return pointer(table[column, group] + offset * sample.itemsize, sample)
+
+
+@jit(inline="always")
+def share_of(count: int, share: int, shares: int) -> tuple[int, int]:
+    return count * share // shares, count * (share + 1) // shares
+
+
+@jit(inline="always")
+def pair_products(first: Any, second: Any, start: int, length: int) -> tuple[Any, Any, Any]:
+    aa = ab = bb = 0.0
+    for index in range(length):
+        a, b = np.float64(first[start + index]), np.float64(second[start + index])
+        aa += a * a
+        ab += a * b
+        bb += b * b
+    return aa, ab, bb
+
+
+@jit(inline="always")
+def blend_in_place(first: Any, second: Any, start: int, length: int, u: float, v: float) -> None:
+    for index in range(length):
+        first[start + index] = u * first[start + index] + v * second[start + index]
 
 
 def _start_pool() -> int:

@@ -112,12 +112,12 @@ class ForwardingOptimizer(Optimizer):
     def _step_supports_amp_scaling(self) -> bool:
         return all(map(unscales_in_step, self._inner.all()))
 
-    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
         """Clear `.grad` as the inner optimizers do, and drop any deferred groups."""
         self._state.check_between_rounds("zero_grad()")
         self._state.drop_held()
         for optimizer in self._inner.all():
-            optimizer.zero_grad(*args, **kwargs)
+            optimizer.zero_grad(*(() if set_to_none is None else (set_to_none,)))
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         """A method of the inner optimizers' own, such as a schedule-free one's `eval`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import abc
 from typing import Any, Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping, Union
 
@@ -117,6 +118,20 @@ class InnerOptimizers:
                         label = ".".join([*path, f"param{index}"])
                     described.setdefault(id(parameter), (parameter, label, holders))
         return list(described.values())
+
+    @contextlib.contextmanager
+    def zero_grad_replaced(self, replacement: Callable[..., None]) -> Iterator[None]:
+        """Torch has no hook for `zero_grad`."""
+        before = [(vars(each), vars(each).get("zero_grad")) for each in self.all()]
+        for attributes, _ in before:
+            attributes["zero_grad"] = replacement
+        try:
+            yield
+        finally:
+            for attributes, own in before:
+                attributes.pop("zero_grad", None)
+                if own is not None:
+                    attributes["zero_grad"] = own
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         if self.single is not None or len(self.given) == 1:

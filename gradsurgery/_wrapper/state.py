@@ -120,6 +120,9 @@ class State:
                 "scale. Pass scaler= to ReconciledOptimizer, or assign its `.scaler`."
             )
 
+    def _refuse_zero_grad(self, set_to_none: bool = True) -> None:
+        self.check_between_rounds("zero_grad()")
+
     def _check_no_pass_was_missed(self) -> None:
         before, self._after_empty_round = self._after_empty_round, []
         for parameter, gradient, version in before:
@@ -175,9 +178,11 @@ class State:
         self._losses_may_be_scaled = False
         try:
             self._begin_turns(round, items)
-            for round.turn, item in items.items():
-                yield round.turn, item
-                self._end_turn(round)
+            # In a turn, it would miss the last step's gradient, which has been set aside.
+            with self.settings.inner.zero_grad_replaced(self._refuse_zero_grad):
+                for round.turn, item in items.items():
+                    yield round.turn, item
+                    self._end_turn(round)
         except BaseException:
             # Python closes an abandoned generator where exceptions are only printed.
             self._close_early(round)

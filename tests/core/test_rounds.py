@@ -139,6 +139,7 @@ def test_leaving_early_reconciles_what_was_collected(rule, how):
         lambda optimizer: optimizer.step(),
         lambda optimizer: optimizer.optimizers.step(),
         lambda optimizer: optimizer.zero_grad(),
+        lambda optimizer: optimizer.optimizers.zero_grad(set_to_none=True),
         lambda optimizer: list(optimizer.grouped([1])),
         lambda optimizer: setattr(optimizer, "rule", "sum"),
     ],

@@ -1,12 +1,16 @@
 """Gloo processes on loopback, started once and given one scenario after another."""
 
 import multiprocessing
+import sys
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from tests.core.distributed import four_ranks, two_ranks
 from tests.core.distributed.serving import serve
+from tests.core.helpers import TwoHeads, batch, wrapped, zeros
 
 
 def started(size, folder):
@@ -39,6 +43,18 @@ def run(pipes, scenarios, name):
     for pipe in pipes:
         pipe.send(scenarios[name])
     return [pipe.recv() if pipe.poll(120) else "The rank hangs." for pipe in pipes]
+
+
+def test_ddp_with_a_single_rank(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    dist.init_process_group("gloo", f"file://{tmp_path / 'store'}", world_size=1, rank=0)
+    try:
+        model, alone = DistributedDataParallel(TwoHeads()), TwoHeads()
+        for network in (model, model, alone, alone):
+            wrapped(*network.parameters(), zeros(1)).backward(network(batch(0)))
+    finally:
+        dist.destroy_process_group()
+    torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (model, alone)))
 
 
 @pytest.mark.parametrize("name", two_ranks.scenario)

@@ -187,15 +187,15 @@ def test_fused_kernels_are_the_default_and_can_be_switched_off(device, monkeypat
 
 def test_new_sizes_compile_nothing():
     pytest.importorskip("numba")
-    from gradsurgery._kernels import numba_kernels, numba_row_kernels
+    from gradsurgery._kernels import numba_ops, numba_rows
 
     def compiled_after(rows, count):
         column = [torch.ones(rows, 3) for _ in range(count)]
         kernels = kernels_for([column], column[:1])
         kernels.weighted_sum(kernels.gram()[:, 0])
         kernels.row_weighted_sum(kernels.row_gram(0, rows)[:, 0], 0)
-        kernels = [numba_kernels.gram, numba_kernels.weighted_sum]
-        kernels += [numba_row_kernels.row_gram, numba_row_kernels.row_weighted_sum]
+        kernels = [numba_ops._gram, numba_ops._weighted_sum]
+        kernels += [numba_rows.row_gram, numba_rows.row_weighted_sum]
         return [len(kernel.signatures) for kernel in kernels]
 
     assert compiled_after(10, 2) == compiled_after(1, 2) == compiled_after(70_000, 5)

@@ -7,16 +7,18 @@ from typing import Any
 import numba
 import numpy as np
 
-from gradsurgery._kernels.numba_kernels import (
+from gradsurgery._kernels.numba_runtime import (
     BLOCK,
     Array,
     Table,
     blend_in_place,
+    cached,
+    jit,
     pair_products,
     share_of,
+    signed,
     values_at,
 )
-from gradsurgery._kernels.numba_runtime import cached, jit, signed
 
 _HARMONICS = 45  # The widest tensor of a Gaussian.
 
