@@ -168,7 +168,7 @@ def _line_grams(tile: Tile) -> Tensor:
     if len(stack) > 1:
         return stack @ stack.mT
     line = stack[0]
-    if len(line) > 2:
+    if len(line) != 2:
         return (line @ line.T)[None]
     # Matrix kernels are slow on two long rows.
     a, b = line

@@ -97,9 +97,11 @@ def test_rows(backend, count, dtype, in_place, offset):
 
 
 @pytest.mark.parametrize(
-    ("count", "dtype"), [(9, torch.float32), (9, torch.float16), (35, torch.float32)], ids=str
+    ("count", "dtype"),
+    [(1, torch.float32), (9, torch.float32), (9, torch.float16), (35, torch.float32)],
+    ids=str,
 )
-def test_many_groups(backend, count, dtype):
+def test_one_group_or_many(backend, count, dtype):
     shapes = [(100,)] if backend[1] == "cpu" and "Triton" in str(backend) else [(100,), (40_000,)]
     kernels, _, stacks = make(backend, shapes, count, dtype, in_place=True)
     expected = torch.stack([stack @ stack.T for stack in stacks])
@@ -175,7 +177,7 @@ def test_results_do_not_depend_on_the_number_of_threads():
 
 
 def test_fused_kernels_are_the_default_and_can_be_switched_off(device, monkeypatch):
-    pytest.importorskip(*(["numba"] if device.type == "cpu" else ["triton", "3.6"]))
+    pytest.importorskip(*(["numba", "0.59"] if device.type == "cpu" else ["triton", "3.6"]))
     column = [torch.ones(3, device=device), torch.ones(3, device=device)]
     assert not isinstance(kernels_for([column], column[:1]), TorchKernels)
     monkeypatch.setenv("GRADSURGERY_KERNELS", "torch")
@@ -186,7 +188,7 @@ def test_fused_kernels_are_the_default_and_can_be_switched_off(device, monkeypat
 
 
 def test_new_sizes_compile_nothing():
-    pytest.importorskip("numba")
+    pytest.importorskip("numba", "0.59")
     from gradsurgery._kernels import numba_ops, numba_rows
 
     def compiled_after(rows, count):
