@@ -15,6 +15,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Read on import, which any test folder may be the first to cause.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
