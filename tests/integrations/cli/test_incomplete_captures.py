@@ -47,7 +47,7 @@ def test_points_are_triangulated_from_the_training_photos_and_kept(tmp_path, cap
     assert np.quantile(np.abs(kept.points[:, 2] - height_of(kept.points)), 0.9) < 0.05
     assert np.median(kept.colors[:, 2] / kept.colors[:, 0]) == pytest.approx(0.5, abs=0.03)
     np.testing.assert_allclose(kept.poses, [shot.pose for shot in shots], atol=1e-12)
-    np.testing.assert_allclose(kept.depths[1:], 3.7, atol=0.4)
+    np.testing.assert_allclose(kept.depths, 3.7, atol=0.4)
 
 
 def test_a_folder_of_photos_is_reconstructed_once(tmp_path, capfd, monkeypatch):

@@ -147,6 +147,17 @@ def test_ply_points(tmp_path, encoding, color_type):
             load_scene(tmp_path)
 
 
+def test_trained_gaussians_give_their_base_colours(tmp_path):
+    fields = "".join(
+        f"property float {name}\n" for name in ["x", "y", "z", "f_dc_0", "f_dc_1", "f_dc_2"]
+    )
+    header = f"ply\nformat ascii 1.0\nelement vertex 1\n{fields}end_header\n"
+    (write_transforms_scene(tmp_path) / "init.ply").write_text(header + "1 2 3 -1 0 9\n")
+    scene = load_scene(tmp_path)
+    np.testing.assert_allclose(scene.colors, [[0.2179, 0.5, 1]], atol=1e-4)
+    assert "trained Gaussians" in scene.notes[0]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_file_as_windows_saves_it(tmp_path, encoding):
     shots = make_shots(["été/1.png", "東京/1.png"])

@@ -11,6 +11,7 @@ from gradsurgery_integrations.scenes.raw.foreign import refuse_stand_in
 
 # Only names that mean initial points: another PLY may be a mesh or a result, in another frame.
 _CONVENTIONAL_NAMES = ("points3D.ply", "points3d.ply", "sparse_pc.ply", "init.ply", "input.ply")
+_CONSTANT_HARMONIC = 0.28209479
 
 
 def find_cloud(folder: Path) -> Cloud:
@@ -31,11 +32,20 @@ def read_ply(path: Path) -> Cloud:
             points = _columns(vertex["data"], "x", "y", "z")
             if len(points) != vertex["length"]:
                 raise ValueError(f"it announces {vertex['length']} points and holds {len(points)}")
-            has_colors = "red" in vertex["properties"]
+            has_colors, is_trained = (key in vertex["properties"] for key in ("red", "f_dc_0"))
             colors = _columns(vertex["data"], "red", "green", "blue") if has_colors else None
+            if is_trained and not has_colors:
+                harmonics = _columns(vertex["data"], "f_dc_0", "f_dc_1", "f_dc_2")
+                colors = (0.5 + _CONSTANT_HARMONIC * harmonics).clip(0, 1)
         except (ValueError, LookupError, TypeError) as error:
             raise ValueError(f"{path}: truncated or not a PLY point cloud: {error}") from None
-    return finite_cloud(points, _unit_colors(colors, len(points)), path)
+    cloud = finite_cloud(points, _unit_colors(colors, len(points)), path)
+    if is_trained:
+        cloud.notes.append(
+            f"{path} holds trained Gaussians, of which only positions and colours are used. "
+            f"To go on training them, pass --start-from {path}."
+        )
+    return cloud
 
 
 def _columns(data: Any, *names: str) -> NDArray[Any]:

@@ -16,6 +16,7 @@ from gradsurgery_integrations.scenes.sfm.progress import Tracker
 
 _LONGEST_SIDE = 1600
 _MOST_FEATURES = 4096
+_FAINT_CONTRAST = 0.002  # under a third of COLMAP's threshold
 _MOST_EXTRACTORS = 6  # each takes about half a gigabyte
 _PHOTOS_PER_BATCH = 24
 _PAIRS_PER_BATCH = 300
@@ -40,7 +41,13 @@ class Features:
         self._masks, self._pairs = folder / "masks", folder / "pairs.txt"
         self._progress, self._threads = progress, torch.get_num_threads()
 
-    def extract(self, sources: Sequence[PhotoSource], cameras: Sequence[pycolmap.Camera]) -> None:
+    def extract(
+        self,
+        sources: Sequence[PhotoSource],
+        cameras: Sequence[pycolmap.Camera],
+        *,
+        faint: bool = False,
+    ) -> None:
         """`cameras` has one for each photo. Those with the same `camera_id` are one."""
         self._register(cameras)
         self.images.mkdir()
@@ -48,6 +55,8 @@ class Features:
         threads = min(self._threads, _MOST_EXTRACTORS)
         options = pycolmap.FeatureExtractionOptions(num_threads=threads)
         options.sift.max_num_features = _MOST_FEATURES
+        if faint:
+            options.sift.peak_threshold = _FAINT_CONTRAST
         reader = pycolmap.ImageReaderOptions(mask_path=self._masks)
         with (
             self._progress("Finding features", len(sources), "photos") as report,

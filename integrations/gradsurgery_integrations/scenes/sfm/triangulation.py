@@ -1,5 +1,6 @@
 """Points for a scene that has poses only."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pycolmap
 from numpy.typing import NDArray
+from scipy.spatial import KDTree
 
 from gradsurgery_integrations.scenes.colmap import read_colmap
 from gradsurgery_integrations.scenes.fingerprints import fingerprint, source_fingerprints
@@ -22,6 +24,8 @@ from gradsurgery_integrations.scenes.sfm.features import (
 from gradsurgery_integrations.scenes.sfm.kept import kept
 from gradsurgery_integrations.scenes.sfm.pairs import pairs_by_pose
 from gradsurgery_integrations.scenes.sfm.progress import Tracker
+
+_WORST_ERROR = 3  # times the median, as poses differ in precision
 
 
 def with_triangulated_points(
@@ -39,15 +43,26 @@ def with_triangulated_points(
         )
         return replace(scene, notes=(*scene.notes, note))
     by_name = {shot.name: shot.depth for shot in found.shots}
-    depths = {view: by_name.get(copy_name(index)) for index, view in enumerate(views)}
+    seen = {view: depth for i, view in enumerate(views) if (depth := by_name.get(copy_name(i)))}
+    depths = _borrow_depths(scene.poses, seen) if seen else [None] * len(scene.views)
     note = f"The scene has {len(scene.points)} points: triangulated {count:,} from its photos"
     return replace(
         scene,
-        views=[replace(view, depth=depths.get(index)) for index, view in enumerate(scene.views)],
+        views=[replace(view, depth=depth) for view, depth in zip(scene.views, depths, strict=True)],
         points=found.cloud.points.astype(np.float32),
         colors=found.cloud.colors,
         notes=(*scene.notes, note + (f", kept in {model}." if folder else ".")),
     )
+
+
+def _borrow_depths(poses: NDArray[np.float64], known: dict[int, float]) -> list[float | None]:
+    """A view that observes no point, as a test view, takes the depth of the camera most like it.
+
+    With a near plane of its own, it would show Gaussians that its neighbours cull.
+    """
+    depths = np.array(list(known.values()))
+    traits = np.hstack([poses[:, :3, 3] / np.median(depths), poses[:, :3, 2]])
+    return list(depths[KDTree(traits[list(known)]).query(traits)[1]].tolist())
 
 
 def _triangulate(
@@ -73,13 +88,24 @@ def _triangulate(
         world_to_camera = pycolmap.Rigid3d(np.linalg.inv(pose)[:3])
         model.add_image_with_trivial_frame(blank_image(index, camera), world_to_camera)
     features = Features(scratch, progress)
-    features.extract(sources, cameras)
+    features.extract(sources, cameras, faint=True)  # splats gain from every further point
     features.match(pairs_by_pose(poses))
     # One thread, so that the same photos give the same points.
     options = pycolmap.IncrementalPipelineOptions(num_threads=1, random_seed=0)
     options.triangulation.ignore_two_view_tracks = False
     with progress("Triangulating", 1, "model") as report:
-        pycolmap.triangulate_points(
-            model, features.database, features.images, result, True, options
+        model = pycolmap.triangulate_points(
+            model, features.database, features.images, result, options=options
         )
+        _drop_doubtful_points(model)
+        model.write_binary(result)
         report(1)
+
+
+def _drop_doubtful_points(model: pycolmap.Reconstruction) -> None:
+    """False matches, as along a row of windows, leave points in mid-air that fit less well."""
+    errors = {key: point.error for key, point in model.points3D.items()}
+    limit = _WORST_ERROR * statistics.median(errors.values() or [0])
+    for key, error in errors.items():
+        if error > limit:
+            model.delete_point3D(key)
