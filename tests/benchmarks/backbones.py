@@ -19,7 +19,7 @@ from gradsurgery_integrations.training.settings import Budget, DataOptions, Sett
 
 def exported_psnr(trainer):
     plain = plain_model(trainer.backbone.export(), trainer.backbone.setup)
-    return score_model(trainer.capture, plain)["psnr"]
+    return score_model(trainer.capture, plain, expose=trainer.expose)["psnr"]
 
 
 def main(

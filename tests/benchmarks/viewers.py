@@ -33,7 +33,9 @@ def main(scene: tyro.conf.Positional[Path], renders: int = 2_000, downscale: int
     capture = Capture(scene, DataOptions(downscale=downscale))
 
     def trained(recipe):
-        trainer = Trainer(capture, Settings(RECIPES[recipe], Budget(renders=renders)))
+        trainer = Trainer(
+            capture, Settings(replace(RECIPES[recipe], exposure=False), Budget(renders=renders))
+        )
         trainer.train_until(renders)
         return trainer.backbone
 

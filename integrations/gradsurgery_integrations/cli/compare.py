@@ -6,7 +6,7 @@ from typing import Annotated
 
 import tyro
 
-from gradsurgery_integrations.cli.terminal import print_table, progress_bar
+from gradsurgery_integrations.cli.terminal import print_notes, print_table, progress_bar
 from gradsurgery_integrations.runs.comparison.variants import PRESETS, parse_variant
 from gradsurgery_integrations.runs.report import tables
 from gradsurgery_integrations.training.recipes import require
@@ -18,7 +18,7 @@ class CompareCommand:
     """Train recipes over seeds and test the differences. Run it again to go on where it stopped."""
 
     scene: tyro.conf.Positional[Path]
-    """A COLMAP or transforms.json scene."""
+    """A COLMAP or transforms.json scene, or a folder of photos without poses."""
     out: Path | None = None
     """Folder for the results. None is results/compare-SCENE."""
     preset: Annotated[str | None, tyro.conf.arg(metavar="{" + ",".join(PRESETS) + "}")] = None
@@ -36,14 +36,19 @@ class CompareCommand:
     def run(self) -> None:
         variants = {text: parse_variant(text, self.budget) for text in self._variant_names()}
         from gradsurgery_integrations.runs.comparison.study import compare
+        from gradsurgery_integrations.runs.lock import locked
         from gradsurgery_integrations.training.capture import Capture
 
-        capture = Capture(self.scene, self.data)
+        for settings in variants.values():
+            settings.check()  # before structure from motion, which can take an hour
         out = self.out or Path("results") / f"compare-{self.scene.resolve().name}"
-        with progress_bar("compare", self.seeds * len(variants), "runs") as on_run:
-            comparison, page = compare(
-                capture, variants, out, seeds=self.seeds, jobs=self.jobs, on_run=on_run
-            )
+        with locked(out):
+            capture = Capture(self.scene, self.data, out / "sfm", progress_bar)
+            print_notes(capture.notes)
+            with progress_bar("compare", self.seeds * len(variants), "runs") as on_run:
+                comparison, page = compare(
+                    capture, variants, out, seeds=self.seeds, jobs=self.jobs, on_run=on_run
+                )
         for metric in ("ssim", "psnr"):
             print_table(tables.comparison_table(comparison, metric))
             print()

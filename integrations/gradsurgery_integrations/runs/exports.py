@@ -14,7 +14,6 @@ from gradsurgery_integrations.training.backbones.camera import Frame
 from gradsurgery_integrations.training.backbones.fitting import for_stock_filter, plain_model
 from gradsurgery_integrations.training.backbones.protocol import Backbone
 from gradsurgery_integrations.training.backbones.vanilla import Vanilla
-from gradsurgery_integrations.training.capture import Capture
 from gradsurgery_integrations.training.evaluation import Metrics, render_and_photo, score_model
 from gradsurgery_integrations.training.photos import to_image
 from gradsurgery_integrations.training.trainer import Trainer
@@ -28,32 +27,39 @@ _ANTIALIASED_MARK = b"comment SplatRenderMode: mip\n"  # Brush's convention
 def write_plys(trainer: Trainer, folder: Path) -> dict[str, Metrics]:
     """Write a PLY for any 3DGS renderer, and one more if the model is antialiased.
 
-    Returns each file's scores, which differ from the model's where it was baked or refitted.
+    Returns each file's scores, which differ from the model's where it was baked or refitted, and
+    because a file has one exposure for all views. `with_exposure` has the views' own.
     """
     model = plain_model(trainer.backbone.export(), trainer.backbone.setup)
     models = {PLY: model}
     if model.setup.recipe.antialiased:
-        models = {PLY: _best_for_stock_filter(model, trainer.capture), ANTIALIASED_PLY: model}
+        models = {PLY: _best_for_stock_filter(model, trainer), ANTIALIASED_PLY: model}
     scores = {}
     for name, model in models.items():
         _write_ply(model, trainer.capture.frame, folder / name)
-        scores[name] = score_model(trainer.capture, model)
-        del scores[name]["views"]
+        scores[name] = _summary(score_model(trainer.capture, model))
+        if trainer.exposure is not None:
+            exposed = score_model(trainer.capture, model, expose=trainer.expose)
+            scores[name]["with_exposure"] = _summary(exposed)
     return scores
 
 
-def _best_for_stock_filter(model: Vanilla, capture: Capture) -> Vanilla:
+def _summary(scores: Metrics) -> Metrics:
+    return {key: value for key, value in scores.items() if key != "views"}
+
+
+def _best_for_stock_filter(model: Vanilla, trainer: Trainer) -> Vanilla:
     """Refitted, unless so little is thinner than a pixel that the fit loses more than it gains."""
-    refitted = for_stock_filter(model)
+    capture, refitted = trainer.capture, for_stock_filter(model)
     regimes = capture.by_regime(capture.train).values()
     judges = [
         view for views in regimes for view in views[:: math.ceil(len(views) / _JUDGING_VIEWS)]
     ]
-    return max(
-        plain_model(model.export(), refitted.setup),
-        refitted,
-        key=lambda candidate: score_model(capture, candidate, judges)["regime_mean"]["psnr"],
-    )
+
+    def psnr(candidate: Vanilla) -> float:
+        return float(score_model(capture, candidate, judges, trainer.expose)["regime_mean"]["psnr"])
+
+    return max(plain_model(model.export(), refitted.setup), refitted, key=psnr)
 
 
 def _write_ply(model: Backbone, frame: Frame, path: Path) -> None:

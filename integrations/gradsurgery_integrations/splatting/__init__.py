@@ -2,6 +2,7 @@
 
 from gradsurgery_integrations.splatting.batches import view_batches
 from gradsurgery_integrations.splatting.dropout import few_view_dropout
+from gradsurgery_integrations.splatting.exposure.table import Exposure
 from gradsurgery_integrations.splatting.inria import StepViews, current_optimizer
 from gradsurgery_integrations.splatting.long_axis import long_axis_halves, split_long_axis
 from gradsurgery_integrations.splatting.seeding.gaps import fill_gaps
@@ -11,6 +12,7 @@ from gradsurgery_integrations.splatting.step_size import late_decay, scale_to_ba
 from gradsurgery_integrations.splatting.strategy import MultiViewStrategy, multi_view
 
 __all__ = [
+    "Exposure",
     "MultiViewStrategy",
     "Seeds",
     "StepViews",

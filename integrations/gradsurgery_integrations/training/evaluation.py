@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
@@ -12,27 +13,37 @@ from gradsurgery_integrations.losses import psnr, ssim
 from gradsurgery_integrations.training.backbones.protocol import Backbone
 from gradsurgery_integrations.training.capture import Capture
 from gradsurgery_integrations.training.photos import over
-from gradsurgery_integrations.training.trainer import Trainer
+from gradsurgery_integrations.training.trainer import Trainer, sparing_background
 
 Metrics = dict[str, Any]
+Expose = Callable[[Tensor, int], Tensor]  # a render and its view's index, to the render as exposed
 _PERFECT_PSNR = 100.0  # JSON has no infinity
 
 
 def render_and_photo(trainer: Trainer, index: int) -> tuple[Tensor, Tensor]:
-    return _render_and_photo(trainer.capture, trainer.backbone, index)
+    return _render_and_photo(trainer.capture, trainer.backbone, index, trainer.expose)
 
 
 @torch.no_grad()
-def _render_and_photo(capture: Capture, model: Backbone, index: int) -> tuple[Tensor, Tensor]:
-    render = model.render(capture.cameras[index]).over(capture.background)
-    return render.nan_to_num().clamp(0, 1), over(capture.photos[index], capture.background)
+def _render_and_photo(
+    capture: Capture, model: Backbone, index: int, expose: Expose | None
+) -> tuple[Tensor, Tensor]:
+    rendering, photo = model.render(capture.cameras[index]), capture.photos[index]
+    image = rendering.over(capture.background)
+    if expose is not None:
+        image = sparing_background(image, expose(image, index), rendering, photo)
+    return image.nan_to_num().clamp(0, 1), over(photo, capture.background)
 
 
 def evaluate(trainer: Trainer) -> Metrics:
     """The contents of metrics.json, but for the settings, history and diagnostics."""
     _refuse_diverged(trainer)
+    scores = score_model(trainer.capture, trainer.backbone, expose=trainer.expose)
+    for view in scores["views"]:
+        if (correction := trainer.correction(view["index"])) is not None:
+            view["gain"], view["offset"] = correction[0].exp().tolist(), correction[1].tolist()
     return {
-        **score_model(trainer.capture, trainer.backbone),
+        **scores,
         "renders": trainer.renders,
         "steps": trainer.steps,
         "gaussians": trainer.backbone.gaussians,
@@ -40,13 +51,19 @@ def evaluate(trainer: Trainer) -> Metrics:
     }
 
 
-def score_model(capture: Capture, model: Backbone, views: list[int] | None = None) -> Metrics:
+def score_model(
+    capture: Capture, model: Backbone, views: list[int] | None = None, expose: Expose | None = None
+) -> Metrics:
     """PSNR and SSIM overall, by regime and by view. `views` defaults to the held-out ones.
 
     With no view to score, the means are None.
     """
     indices = capture.scored if views is None else views
-    scores = {index: score for index in indices if (score := _score(capture, model, index))}
+    scores = {}
+    for position, index in enumerate(indices):
+        capture.photos.read_ahead(indices[position:])
+        if score := _score(capture, model, index, expose):
+            scores[index] = score
     if indices and not scores:
         raise ValueError(f"the masks in {capture.path} hide every pixel of the views to score")
     regimes = capture.by_regime(list(scores))
@@ -79,11 +96,13 @@ def _refuse_diverged(trainer: Trainer) -> None:
             raise ValueError(f"training diverged within {trainer.renders} renders: lower lr_scale")
 
 
-def _score(capture: Capture, model: Backbone, index: int) -> dict[str, float] | None:
+def _score(
+    capture: Capture, model: Backbone, index: int, expose: Expose | None
+) -> dict[str, float] | None:
     mask = capture.photos[index].mask
     if mask is not None and not mask.any():
         return None
-    render, photo = _render_and_photo(capture, model, index)
+    render, photo = _render_and_photo(capture, model, index, expose)
     decibels = float(psnr(render, photo, mask))
     return {"psnr": min(decibels, _PERFECT_PSNR), "ssim": float(ssim(render, photo, mask))}
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from gradsurgery import ReconciledOptimizer, make_rule
 from gradsurgery_integrations.cameras import AltitudeBalancedSampler
 from gradsurgery_integrations.losses import photometric_loss
-from gradsurgery_integrations.splatting import late_decay, short_run_boost
+from gradsurgery_integrations.scenes import Photo
+from gradsurgery_integrations.splatting import Exposure, late_decay, short_run_boost
 from gradsurgery_integrations.training.backbones import build_backbone
 from gradsurgery_integrations.training.backbones.protocol import Rendering, Setup
 from gradsurgery_integrations.training.capture import Capture
@@ -42,6 +43,8 @@ class Trainer:
             ratio=recipe.ratio or None,
             world_size=1,
         )
+        self.exposure = Exposure(capture.scene.poses[capture.train]) if recipe.exposure else None
+        self._rows = {index: row for row, index in enumerate(capture.train)}
         self.randomness = Randomness(settings.seed, capture.device)
         with self.randomness.active():
             self.backbone = build_backbone(settings.budget.backbone, self._setup())
@@ -77,13 +80,12 @@ class Trainer:
 
     def _step(self) -> None:
         self._set_learning_rates()
-        dropout = self.settings.recipe.few_view_dropout
         left = self.settings.budget.renders - self.renders
         views = dict(list(next(self.sampler).items())[:left])
         coming = [*views.values(), *self.sampler.upcoming(_READ_AHEAD)]
         self.capture.photos.read_ahead(self.capture.train[view] for view in coming)
         for _, view in self.optimizer.grouped(views):
-            rendering, loss = self.view_loss(self.capture.train[view], dropout=dropout)
+            rendering, loss = self.view_loss(self.capture.train[view], learning=True)
             self.backbone.watch(rendering, self.steps)
             loss.backward()
             self.optimizer.record_loss(loss.detach())
@@ -94,14 +96,37 @@ class Trainer:
         self.steps += 1
         self.renders += len(views)
 
-    def view_loss(self, index: int, *, dropout: bool = False) -> tuple[Rendering, Tensor]:
+    def view_loss(self, index: int, *, learning: bool = False) -> tuple[Rendering, Tensor]:
+        """A view's render and loss. Unless it is for `learning`, nothing is changed or hidden."""
         photo = self.capture.photos[index]
+        dropout = learning and self.settings.recipe.few_view_dropout
         rendering = self.backbone.render(self.capture.cameras[index], dropout=dropout)
         background: Tensor | float = self.capture.background
         if photo.alpha is not None:  # against a fixed colour, splats of that colour would pass
             background = torch.rand(3, device=self.capture.device)
-        loss = photometric_loss(rendering.over(background), over(photo, background), photo.mask)
+        image, target = rendering.over(background), over(photo, background)
+        if self.exposure is not None:
+            if learning:
+                progress, mask = self.steps / self.schedule.steps, _opaque_pixels(photo)
+                row = self._rows[index]
+                exposed = self.exposure.fit(image, target, row, progress=progress, mask=mask)
+            else:
+                exposed = self.expose(image, index)
+            image = sparing_background(image, exposed, rendering, photo)
+        loss = photometric_loss(image, target, photo.mask)
         return rendering, loss if rendering.penalty is None else loss + rendering.penalty
+
+    def correction(self, index: int) -> Tensor | None:
+        """A view's exposure: its own if it is trained on, and else predicted from its pose."""
+        if self.exposure is None:
+            return None
+        if index in self._rows:
+            return self.exposure.of_photo(self._rows[index])
+        return self.exposure.of_view(self.capture.scene.views[index].camera_to_world)
+
+    def expose(self, image: Tensor, index: int) -> Tensor:
+        correction = self.correction(index)
+        return image if correction is None else Exposure.apply(image, correction)
 
     def _set_learning_rates(self) -> None:
         recipe, progress = self.settings.recipe, self.steps / self.schedule.steps
@@ -124,6 +149,7 @@ class Trainer:
             "optimizer": self.optimizer.state_dict(),
             "sampler": self.sampler.state_dict(),
             "randomness": dict(self.randomness.states),
+            "exposure": self.exposure and self.exposure.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -132,3 +158,18 @@ class Trainer:
         self.optimizer.load_state_dict(state["optimizer"])
         self.sampler.load_state_dict(state["sampler"])
         self.randomness.states.update(state["randomness"])
+        if self.exposure is not None:
+            self.exposure.load_state_dict(state["exposure"])
+
+
+def sparing_background(
+    image: Tensor, exposed: Tensor, rendering: Rendering, photo: Photo
+) -> Tensor:
+    """`exposed`, but for the background of a transparent photo, which no camera saw."""
+    return exposed if photo.alpha is None else image.lerp(exposed, rendering.alpha)
+
+
+def _opaque_pixels(photo: Photo) -> Tensor | None:
+    if photo.alpha is None:
+        return photo.mask
+    return photo.alpha == 1 if photo.mask is None else (photo.alpha == 1) & photo.mask

@@ -80,9 +80,9 @@ def test_an_antialiased_model_gets_a_ply_for_each_filter(capture, tmp_path):
     scores = write_plys(run.trainer, tmp_path)
     stock, antialiased = tmp_path / "splats.ply", tmp_path / "splats_antialiased.ply"
     assert [MARK in path.read_bytes() for path in (stock, antialiased)] == [False, True]
-    assert scores[antialiased.name]["psnr"] == metrics["psnr"]
+    assert scores[antialiased.name]["with_exposure"]["psnr"] == metrics["psnr"]
     found = ply_psnr(capture, antialiased, rasterize_mode="antialiased", eps2d=0.1)
-    assert found == pytest.approx(metrics["psnr"], abs=0.05)
+    assert found == pytest.approx(scores[antialiased.name]["psnr"], abs=0.05)
     assert ply_psnr(capture, stock) == pytest.approx(scores[stock.name]["psnr"], abs=0.05)
     assert ply_psnr(capture, stock) >= ply_psnr(capture, antialiased)
 

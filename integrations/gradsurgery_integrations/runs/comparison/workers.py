@@ -38,7 +38,7 @@ def run_tasks(capture: Capture, tasks: Sequence[Task], jobs: int) -> Iterator[No
     threads = max(1, torch.get_num_threads() // jobs)
     with ProcessPoolExecutor(jobs, context, _start_worker, (threads, lifeline)) as pool:
         try:
-            scene = capture.path, capture.options, capture.identity()
+            scene = capture.path, capture.options, capture.sfm_folder, capture.identity()
             futures = [pool.submit(_work, *scene, task) for task in tasks]
             for future in as_completed(futures):
                 yield future.result()
@@ -70,8 +70,10 @@ def _start_worker(threads: int, lifeline: Connection) -> None:
 _load_once = cache(Capture)
 
 
-def _work(path: Path, options: DataOptions, identity: dict[str, Any], task: Task) -> None:
-    capture = _load_once(path, options)
+def _work(
+    path: Path, options: DataOptions, sfm_folder: Path | None, identity: dict[str, Any], task: Task
+) -> None:
+    capture = _load_once(path, options, sfm_folder)
     if changed := differences(identity, capture.identity()):
         raise ValueError(f"{path} changed while the comparison ran: {changed}")
     _train(capture, task)

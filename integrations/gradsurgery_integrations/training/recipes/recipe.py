@@ -43,6 +43,8 @@ class Recipe:
     """Densify by halving Gaussians across their longest axis. Not used by Scaffold-GS."""
     few_view_dropout: bool = False
     """With under 30 training views, hide a random few of the Gaussians from each render."""
+    exposure: bool = False
+    """Fit each photo's exposure and colour. Held-out views borrow theirs from nearby cameras."""
     prune_large: bool = True
     """Prune Gaussians above a tenth of the scene extent, as 3DGS does. That can take the sky."""
     sh_degree: int = 3
@@ -74,6 +76,7 @@ RECIPES = {
         fill_gaps=True,
         long_axis_split=True,
         few_view_dropout=True,
+        exposure=True,
         prune_large=False,
     ),
     "vanilla": Recipe(),
