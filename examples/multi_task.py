@@ -1,67 +1,82 @@
-"""Three tasks on one trunk, one of them with a loss 900 times too large.
+"""Eight regression tasks on one trunk, in units up to 100 times apart.
 
-Plots each task's test loss under a few rules, beside the plain sum and the sum with that loss
-scaled back by hand.
+Compares the sum, a loss rule, and surgery on every parameter, at the features and with reused
+weights, by error and by seconds. Weights that undo the units show what there is to gain.
 """
 
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 import tyro
-from comparison import draw_curves, save, spread
-from matplotlib.figure import Figure
-from toy_tasks import HEIGHT_UNIT, MultiTaskNet, sample_points
+from comparison import Training, compare, tuned
+from torch import Tensor, nn
 
 from gradsurgery import ReconciledOptimizer
 
+INPUTS, WIDTH, BATCH = 6, 128, 256
+UNITS = torch.logspace(0, 2, 8)
+# With the values that --tune finds among the CHOICES.
 RECIPES = {
-    "sum": {"rule": "sum"},
-    "weights set by hand": {
-        "rule": "weighted",
-        "weights": {"height": HEIGHT_UNIT**-2, "ripple": 1, "tile": 1},
-    },
-    "pcgrad": {"rule": "pcgrad"},
-    "imtl_g": {"rule": "imtl_g"},
+    "sum": {"rule": "sum", "lr": 1e-2},
+    "units undone by hand": {"rule": "weighted", "weights": (UNITS**-2).tolist(), "lr": 3e-2},
+    "geometric": {"rule": "geometric", "lr": 3e-2},
+    "imtl_g": {"rule": "imtl_g", "lr": 1e-2},
+    "imtl_g, features": {"rule": "imtl_g", "at_features": True, "lr": 3e-2},
+    "imtl_g, refresh_every=10": {"rule": "imtl_g", "refresh_every": 10, "lr": 1e-2},
 }
+CHOICES = {"lr": (3e-3, 1e-2, 3e-2, 1e-1)}
 
 
-def train(recipe: dict, seed: int, checks: np.ndarray) -> list[list[float]]:
-    """Each task's test loss at each of the steps in `checks`."""
-    torch.manual_seed(seed)
-    model = MultiTaskNet()
-    opt = ReconciledOptimizer(torch.optim.Adam(model.parameters(), lr=1e-2), **recipe)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(opt, checks[-1])
-    test_points, history = sample_points(2000, seed=1000), []
-    for step, points in enumerate(sample_points(checks[-1] * 128, seed).split(128), start=1):
-        # The trunk gets the reconciled gradient, and each head that of its own task.
-        opt.backward(model(points))
-        opt.step()
-        opt.zero_grad()
-        schedule.step()
-        if step in checks:
-            with torch.no_grad():
-                history.append([loss.item() for loss in model(test_points).values()])
-    return history
+def make_data() -> dict[str, tuple[Tensor, Tensor]]:
+    """Each target is its own mix of the same 24 waves, with noise, at a variance of about one."""
+    generator = torch.Generator().manual_seed(0)
+    inputs = 2 * torch.rand(12_000, INPUTS, generator=generator) - 1
+    waves = (inputs @ torch.randn(INPUTS, 24, generator=generator) + torch.arange(24)).sin()
+    targets = waves @ torch.randn(24, len(UNITS), generator=generator)
+    targets = (targets - targets.mean(0)) / targets.std(0)
+    targets += 0.05 * torch.randn(targets.shape, generator=generator)
+    splits = {"train": slice(8000), "validation": slice(8000, 10_000), "test": slice(10_000, None)}
+    return {name: (inputs[rows], targets[rows]) for name, rows in splits.items()}
 
 
-def main(steps: int = 600, seeds: int = 3, out: Path = Path("results/multi_task.png")) -> dict:
-    checks = np.unique(np.linspace(1, steps, 30, dtype=int))
-    losses = {
-        name: np.array([train(recipe, seed, checks) for seed in range(seeds)])
-        for name, recipe in RECIPES.items()
-    }
-    figure = Figure(figsize=(11, 3.6), layout="constrained")
-    figure.suptitle(f"Test loss: median and range over {seeds} seeds")
-    for column, task in enumerate(MultiTaskNet().heads):
-        axes = figure.add_subplot(1, 3, column + 1, title=task)
-        draw_curves(axes, checks, {name: each[..., column] for name, each in losses.items()})
-        for name, each in losses.items():
-            print(f"{task:8}{name:22}{spread(each[:, -1, column])}")
-    figure.axes[0].legend()
-    save(figure, out)
-    return losses
+def setup(lr: float, at_features: bool = False, **surgery: Any) -> Training:
+    data = make_data()
+    layers = [(nn.Linear(size, WIDTH), nn.SiLU()) for size in (INPUTS, WIDTH, WIDTH)]
+    trunk = nn.Sequential(*(layer for pair in layers for layer in pair))
+    heads = nn.ModuleList(nn.Linear(WIDTH, 1) for _ in UNITS)
+    adam = torch.optim.Adam([*trunk.parameters(), *heads.parameters()], lr, fused=True)
+    opt = ReconciledOptimizer(adam, **surgery)
+
+    def errors(features: Tensor, targets: Tensor) -> list[Tensor]:
+        pairs = zip(heads, targets.split(1, dim=1), strict=True)
+        return [nn.functional.mse_loss(head(features), target) for head, target in pairs]
+
+    def backward() -> None:
+        inputs, targets = data["train"]
+        rows = torch.randint(len(inputs), (BATCH,))
+        features = trunk(inputs[rows])
+        pairs = zip(errors(features, targets[rows]), UNITS.tolist(), strict=True)
+        losses = [error * unit**2 for error, unit in pairs]
+        opt.backward(losses, features=features if at_features else None)
+
+    def error(split: str) -> float:
+        inputs, targets = data[split]
+        return float(torch.stack(errors(trunk(inputs), targets)).mean())
+
+    return Training(opt, backward, error)
+
+
+def main(
+    steps: int = 1000,
+    seeds: int = 5,
+    tune: bool = False,
+    out: Path = Path("results/multi_task.png"),
+) -> dict:
+    recipes = {n: tuned(setup, r, CHOICES, steps) if tune else r for n, r in RECIPES.items()}
+    return compare(setup, recipes, seeds, steps, "Mean normalised squared error", out)
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # More only slow so small a network down.
     tyro.cli(main)

@@ -1,82 +1,75 @@
-"""A physics-informed network for u'' = f on [-1, 1], with u = 0 at both ends.
+"""A physics-informed network for the Helmholtz equation Δu + u = f on [-1, 1]², zero at the edge.
 
-The residual's gradient is far larger than the boundary's. Plots the error against the exact
-solution under a few rules, beside the plain sum and a sum with a heavier boundary.
+The residual's gradient is far longer than the boundary's, so their sum neglects the boundary.
+Compares `config` with that sum, and with a sum whose boundary weight has been tuned.
 """
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 import tyro
-from comparison import draw_curves, save, spread
-from matplotlib.figure import Figure
+from comparison import Training, compare, tuned
 from torch import Tensor, nn
 
 from gradsurgery import ReconciledOptimizer
 
+# With the values that --tune finds among the CHOICES.
 RECIPES = {
-    "sum": {"rule": "sum"},
-    "boundary weighted 100": {"rule": "weighted", "weights": {"residual": 1, "boundary": 100}},
-    "symmetric": {"rule": "symmetric"},
-    "config": {"rule": "config"},
+    "sum": {"rule": "sum", "lr": 1e-2},
+    "tuned boundary weight": {"rule": "weighted", "weights": (1, 100), "lr": 3e-2},
+    "config": {"rule": "config", "lr": 3e-2},
+    "config, refresh_every=10": {"rule": "config", "refresh_every": 10, "lr": 3e-2},
 }
-FREQUENCY = 2 * torch.pi
-GRID = torch.linspace(-1, 1, 201)[:, None]
-EXACT = (FREQUENCY * GRID).sin()
+CHOICES = {"lr": (3e-3, 1e-2, 3e-2, 1e-1), "weights": ((1, 10), (1, 100), (1, 1000))}
+FREQUENCIES = torch.pi * torch.tensor([1.0, 2.0])
+POINTS = {
+    "validation": 2 * torch.rand(1000, 2, generator=torch.Generator().manual_seed(0)) - 1,
+    "test": torch.cartesian_prod(*[torch.linspace(-1, 1, 64)] * 2),
+}
 
 
-def losses_of(network: nn.Module) -> dict[str, Tensor]:
-    x = (2 * torch.rand(128, 1) - 1).requires_grad_()
-    (slope,) = torch.autograd.grad(network(x).sum(), x, create_graph=True)
-    (curvature,) = torch.autograd.grad(slope.sum(), x, create_graph=True)
-    source = -(FREQUENCY**2) * (FREQUENCY * x.detach()).sin()
-    return {
-        "residual": (curvature - source).square().mean(),
-        "boundary": network(GRID[[0, -1]]).square().mean(),
-    }
+def exact(points: Tensor) -> Tensor:
+    return (FREQUENCIES * points).sin().prod(1, keepdim=True)
 
 
-def train(recipe: dict, seed: int, checks: np.ndarray) -> np.ndarray:
-    """The solution on `GRID` at each of the steps in `checks`."""
-    torch.manual_seed(seed)
-    network = nn.Sequential(
-        nn.Linear(1, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 1)
+def losses_of(network: Callable[[Tensor], Tensor], count: int = 128) -> dict[str, Tensor]:
+    inside = (2 * torch.rand(count, 2) - 1).requires_grad_()
+    u = network(inside)
+    (slopes,) = torch.autograd.grad(u.sum(), inside, create_graph=True)
+    laplacian = sum(
+        torch.autograd.grad(slopes[:, axis].sum(), inside, create_graph=True)[0][:, axis, None]
+        for axis in range(2)
     )
-    opt = ReconciledOptimizer(torch.optim.Adam(network.parameters(), lr=1e-2), **recipe)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(opt, checks[-1])
-    solutions = []
-    for step in range(1, checks[-1] + 1):
-        opt.backward(losses_of(network))
-        opt.step()
-        opt.zero_grad()
-        schedule.step()
-        if step in checks:
-            solutions.append(network(GRID).detach()[:, 0])
-    return torch.stack(solutions).numpy()
+    source = (1 - FREQUENCIES.square().sum()) * exact(inside.detach())
+    edge = 2 * torch.rand(count, 2) - 1
+    edge /= edge.abs().amax(1, keepdim=True)
+    return {
+        "residual": (laplacian + u - source).square().mean(),
+        "boundary": network(edge).square().mean(),
+    }
 
 
-def main(steps: int = 1000, seeds: int = 5, out: Path = Path("results/pinn.png")) -> dict:
-    checks, exact = np.unique(np.linspace(1, steps, 30, dtype=int)), EXACT[:, 0].numpy()
-    misses = {
-        name: np.array([train(recipe, seed, checks) for seed in range(seeds)]) - exact
-        for name, recipe in RECIPES.items()
-    }
-    errors = {
-        name: np.linalg.norm(miss, axis=-1) / np.linalg.norm(exact) for name, miss in misses.items()
-    }
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
-    history, final = figure.subplots(1, 2)
-    draw_curves(history, checks, errors)
-    history.set_title(f"Relative L2 error: median and range over {seeds} seeds")
-    history.legend()
-    final.set(title="Final error of the first seed", xlabel="x", ylabel="u - exact")
-    for name, miss in misses.items():
-        final.plot(GRID[:, 0], miss[0, -1])
-        print(f"{name:24}{spread(errors[name][:, -1])}")
-    save(figure, out)
-    return errors
+def setup(lr: float, **surgery: Any) -> Training:
+    hidden = [layer for size in (2, 50, 50) for layer in (nn.Linear(size, 50), nn.Tanh())]
+    network = nn.Sequential(*hidden, nn.Linear(50, 1))
+    opt = ReconciledOptimizer(torch.optim.Adam(network.parameters(), lr), **surgery)
+
+    def error(split: str) -> float:
+        wanted = exact(POINTS[split])
+        return float((network(POINTS[split]) - wanted).norm() / wanted.norm())
+
+    return Training(opt, lambda: opt.backward(losses_of(network)), error)
+
+
+def main(
+    steps: int = 2000, seeds: int = 5, tune: bool = False, out: Path = Path("results/pinn.png")
+) -> dict:
+    recipes = {n: tuned(setup, r, CHOICES, steps) if tune else r for n, r in RECIPES.items()}
+    return compare(setup, recipes, seeds, steps, "Relative L2 error", out)
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # More only slow so small a network down.
     tyro.cli(main)

@@ -1,4 +1,4 @@
-"""Draw every registered rule: its direction for two gradients, and its path on two objectives."""
+"""Draw each rule that needs only gradients: its direction for two, and its path on two bowls."""
 
 import math
 from pathlib import Path
@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from gradsurgery import ReconciledOptimizer, available_rules, reconcile
+from gradsurgery import ReconciledOptimizer, available_rules, make_rule, reconcile
 
 GRADIENTS = torch.tensor([[1.6, 0.3], [-0.5, 0.6]])
 # Two tilted bowls, the first much steeper.
@@ -35,6 +35,12 @@ def pareto_set() -> Tensor:
     return torch.linalg.solve(mixes.sum(1), (mixes @ CENTRES[..., None]).sum(1))[..., 0]
 
 
+def needs_losses(name: str) -> bool:
+    """Such a rule has no direction of its own for two gradients."""
+    rule = make_rule(name)
+    return rule.minds_scaled_losses or rule.scopes == ("global",)
+
+
 def descend(rule: str, start: tuple[float, float], steps: int) -> np.ndarray:
     point = torch.tensor(start, requires_grad=True)
     opt = ReconciledOptimizer(torch.optim.SGD([point], lr=0.04), rule=rule)
@@ -48,7 +54,7 @@ def descend(rule: str, start: tuple[float, float], steps: int) -> np.ndarray:
 
 
 def draw_direction(axes: Axes, rule: str) -> None:
-    arrows = torch.cat([GRADIENTS, reconcile(GRADIENTS, rule, losses=[1, 1])[None]]).numpy()
+    arrows = torch.cat([GRADIENTS, reconcile(GRADIENTS, rule)[None]]).numpy()
     style = {"angles": "xy", "scale_units": "xy", "scale": 1, "width": 0.022}
     axes.quiver([0] * 3, [0] * 3, *arrows.T, color=[*COLORS, "black"], **style)
     axes.set(xlim=(-0.8, 1.8), ylim=(-0.5, 2.1), aspect="equal")
@@ -69,7 +75,8 @@ def draw_paths(axes: Axes, paths: list[np.ndarray]) -> None:
 
 
 def main(steps: int = 150, out: Path = Path("results/rules.png"), dpi: int = 110) -> dict:
-    paths = {rule: [descend(rule, start, steps) for start in STARTS] for rule in available_rules()}
+    drawn = [rule for rule in available_rules() if not needs_losses(rule)]
+    paths = {rule: [descend(rule, start, steps) for start in STARTS] for rule in drawn}
     rows = math.ceil(len(paths) / COLUMNS)
     figure = Figure(figsize=(2.8 * COLUMNS, 1.75 * rows + 0.4), layout="constrained")
     figure.suptitle(

@@ -1,4 +1,4 @@
-"""The model and data that the multi-task and framework examples share."""
+"""The model and data that the framework examples share."""
 
 import torch
 from torch import Tensor, nn

@@ -40,26 +40,48 @@ def test_train_gsplat(tmp_path, device):
 
 
 def test_multi_task(tmp_path):
-    losses = example("multi_task").main(steps=100, seeds=1, out=tmp_path / "new" / "plot.png")
-    assert all(each[0, -1, 0] < each[0, 0, 0] for each in losses.values())
-    assert (losses["imtl_g"][0, -1, 1:] < losses["sum"][0, -1, 1:]).all()
+    errors = example("multi_task").main(steps=60, seeds=1, out=tmp_path / "new" / "plot.png")
+    plain = errors.pop("sum")
+    assert all(each < plain for each in errors.values())
     assert_drawn(tmp_path / "new" / "plot.png")
 
 
 def test_pinn(tmp_path):
     script = example("pinn")
-    exact = script.losses_of(lambda x: (script.FREQUENCY * x).sin())
-    assert max(exact.values()) < 1e-6
-    errors = script.main(steps=20, seeds=1, out=tmp_path / "plot.png")
-    assert len({each[0, -1] for each in errors.values()}) == len(script.RECIPES)
+    assert max(script.losses_of(script.exact).values()) < 1e-6
+    errors = script.main(steps=12, seeds=1, out=tmp_path / "plot.png")
+    assert len({each[0] for each in errors.values()}) == len(script.RECIPES)
     assert np.isfinite(list(errors.values())).all()
+    assert_drawn(tmp_path / "plot.png")
+
+
+def test_tuning_goes_by_validation_data_and_passes_over_runs_that_diverge():
+    comparison = example("comparison")
+
+    def setup(lr):
+        errors = {"validation": {1: np.nan, 2: 0.1, 3: 0.2}, "test": {1: 1.0, 2: 1.0, 3: 0.0}}
+        opt = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr)
+        return comparison.Training(opt, lambda: None, lambda split: errors[split][lr])
+
+    choices = {"lr": (1, 3, 2), "unused": (0, 1)}
+    assert comparison.tuned(setup, {"lr": 3}, choices, steps=2) == {"lr": 2}
+
+
+def test_two_tasks(tmp_path):
+    script = example("two_tasks")
+    published_optimum = torch.tensor([0, -8.3552], requires_grad=True)
+    (script.objectives(published_optimum) / script.SCALES).sum().backward()
+    assert published_optimum.grad.norm() < 0.01
+    gaps = script.main(steps=450, lr=0.1, out=tmp_path / "plot.png")
+    assert gaps["cagrad"].max() < 0.5
     assert_drawn(tmp_path / "plot.png")
 
 
 def test_rules(tmp_path):
     script = example("rules")
     paths = script.main(steps=5, out=tmp_path / "plot.png", dpi=30)
-    assert list(paths) == available_rules()
+    left_out = {"db_mtl", "dwa", "famo", "geometric", "stch", "uncertainty"}
+    assert set(available_rules()) - set(paths) == left_out
     for rule, (path, *_) in paths.items():
         first, last = script.objectives(torch.tensor(path[[0, -1]]).float()).sum(1)
         assert last < first, rule
