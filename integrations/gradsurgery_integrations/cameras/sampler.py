@@ -89,6 +89,14 @@ class AltitudeBalancedSampler:
         if ratio is not None:
             self.ratio = ratio
 
+    def __repr__(self) -> str:
+        sizes = ", ".join(f"{name}: {len(views)}" for name, views in self.regimes.groups.items())
+        return (
+            f"<{type(self).__name__} of {len(self.regimes.labels)} cameras ({sizes}), "
+            f"{self.pairing} pairing, {self.views_per_step} per step. "
+            f"Why these regimes: {self.regimes.reason}>"
+        )
+
     @property
     def ratio(self) -> Ratio:
         """Each regime's share of the views. Assign weights to change it for later steps."""

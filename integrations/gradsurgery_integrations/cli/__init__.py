@@ -14,6 +14,9 @@ from gradsurgery_integrations._shortages import describe_shortage
 COMMANDS = {
     "demo": ("DemoCommand", "Build a small city, train one-view 3DGS and ours, and show both."),
     "train": ("TrainCommand", "Train Gaussian splats on a scene."),
+    "view": ("ViewCommand", "Look at a model in the browser."),
+    "eval": ("EvalCommand", "Score a model by regime: PSNR, SSIM and LPIPS."),
+    "render": ("RenderCommand", "Render a flight as a video, or pictures from given cameras."),
     "cameras": ("CamerasCommand", "Find the near and far regimes of a capture."),
     "compare": ("CompareCommand", "Train recipes over seeds and test the differences."),
 }
@@ -30,13 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(str(error))
     arguments = list(sys.argv[1:] if argv is None else argv)
     name = _parser().parse_args(arguments[:1]).command
-    missing = [module for module in _SPLAT_EXTRA if util.find_spec(module) is None]
-    if missing:
-        return _fail(
-            f"`gradsurgery {name}` needs the splat extra (missing: {', '.join(missing)}). "
-            'In the gradsurgery checkout, run: pip install ".[splat]"'
-        )
     try:
+        require_modules(f"`gradsurgery {name}`", _SPLAT_EXTRA)
         _run(name, arguments[1:])
     except Exception as error:
         shortage = describe_shortage(error)
@@ -47,6 +45,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"Stopped: {interrupt}" if interrupt.args else "Stopped.", file=sys.stderr)
         return 130
     return 0
+
+
+def require_modules(purpose: str, modules: Sequence[str]) -> None:
+    """Refuse to go on without these modules of the splat extra."""
+    missing = [module for module in modules if util.find_spec(module) is None]
+    if missing:
+        raise ValueError(
+            f"{purpose} needs the splat extra (missing: {', '.join(missing)}). "
+            'In the gradsurgery checkout, run: pip install ".[splat]"'
+        )
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,17 +1,24 @@
 """`gradsurgery train`."""
 
 import argparse
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from importlib import util
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
 from gradsurgery_integrations.cli.terminal import print_notes, print_table, progress_bar
+from gradsurgery_integrations.cli.view import Address
 from gradsurgery_integrations.runs.report.tables import score_table
 from gradsurgery_integrations.training.recipes import RECIPES, Recipe, named_recipe
 from gradsurgery_integrations.training.settings import Budget, DataOptions, Settings
+
+if TYPE_CHECKING:
+    from viser import ViserServer
+
+    from gradsurgery_integrations.training.run import Run
 
 
 @dataclass
@@ -26,6 +33,8 @@ class TrainCommand:
     """The set of defaults that the method options override."""
     seed: int = 0
     """Seed of the order of views and of densification."""
+    start_from: Path | None = None
+    """A run's folder or a 3DGS PLY whose Gaussians are trained on, for more renders or photos."""
     resume: tyro.conf.FlagCreatePairsOff[bool] = False
     """Continue from the checkpoint in OUT, if there is one. Give the same flags as before."""
     overwrite: tyro.conf.FlagCreatePairsOff[bool] = False
@@ -34,18 +43,25 @@ class TrainCommand:
     """How many times to score the held-out views during the run."""
     tensorboard: tyro.conf.FlagCreatePairsOff[bool] = False
     """Log each evaluation to OUT/tensorboard."""
+    view: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Show the model in the browser while it trains."""
+    address: Address = field(default_factory=Address)
     method: Recipe = RECIPES["default"]
     budget: Budget = field(default_factory=Budget)
     data: DataOptions = field(default_factory=DataOptions)
 
     @classmethod
     def defaults(cls, arguments: list[str]) -> "TrainCommand":
-        """Read --recipe first, because it sets the defaults of other flags."""
+        """Read --recipe and --start-from first, because they set the defaults of other flags."""
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         parser.add_argument("--recipe", nargs="?", default="default", const="default")
-        name = parser.parse_known_args(arguments)[0].recipe
+        parser.add_argument("--start-from", "--start_from", nargs="?")
+        given = parser.parse_known_args(arguments)[0]
+        method = named_recipe(given.recipe)
+        if given.start_from not in (None, "None"):  # large steps would undo what was learnt
+            method = replace(method, boost=False)
         required: Any = tyro.MISSING
-        return cls(required, required, recipe=name, method=named_recipe(name))
+        return cls(required, required, recipe=given.recipe, method=method)
 
     def run(self) -> None:
         if self.resume and self.overwrite:
@@ -57,8 +73,8 @@ class TrainCommand:
 
         settings = Settings(self.method, self.budget, self.seed)
         settings.check()  # before structure from motion, which can take an hour
-        with locked(self.out):
-            metrics = self._train(settings)
+        with self.address.serve() if self.view else nullcontext() as server, locked(self.out):
+            metrics = self._train(settings, server)
         if metrics["psnr"] is None:
             print("No photo was held out, so nothing is scored.")
         else:
@@ -72,10 +88,8 @@ class TrainCommand:
         if any(origin := metrics["ply_origin"]):
             print(f"The scene is georeferenced: add {origin} to the splats for its coordinates.")
 
-    def _train(self, settings: Settings) -> dict[str, Any]:
+    def _train(self, settings: Settings, server: "ViserServer | None") -> dict[str, Any]:
         from gradsurgery_integrations.runs import folder
-        from gradsurgery_integrations.training.capture import Capture
-        from gradsurgery_integrations.training.run import Run
 
         existing: folder.Existing = (
             "resume" if self.resume else "overwrite" if self.overwrite else "refuse"
@@ -84,16 +98,44 @@ class TrainCommand:
         saved = folder.saved_settings(self.out) if self.resume else None
         if self.resume and saved is None:
             print(f"No checkpoint in {self.out} yet: starting from the beginning.")
-        data = self.data if saved is None else self.data.as_started(saved)
-        capture = Capture(self.scene, data, self.out / "sfm", progress_bar)
-        print_notes(capture.notes)
-        run = Run(capture, settings, evaluations=self.evaluations, diagnose=True)
+        run = self._new_run(settings, self.data if saved is None else self.data.as_started(saved))
+        capture, viewer = run.trainer.capture, None
+        if server is not None:
+            from gradsurgery_integrations.runs.viewer.server import url_of
+            from gradsurgery_integrations.runs.viewer.viewer import Viewer
+
+            viewer = Viewer(server, capture)
+            print(f"Viewer: {url_of(server)} (until training ends)")
         print(
             f"Training on {len(capture.train)} views on {capture.device}, "
             f"with at most {run.identity['max_gaussians']:,} Gaussians.",
             flush=True,
         )
-        with progress_bar(self.recipe, self.budget.renders, "renders") as on_step:
+        with progress_bar(self.recipe, self.budget.renders, "renders") as on_renders:
+
+            def on_step(renders: int) -> None:
+                on_renders(renders)
+                if viewer is not None:
+                    viewer.between_steps(run.trainer)
+
             return folder.train_to_folder(
                 run, self.out, existing=existing, tensorboard=self.tensorboard, on_step=on_step
             )
+
+    def _new_run(self, settings: Settings, data: DataOptions) -> "Run":
+        from gradsurgery_integrations.runs.opening import warn_unless_alike
+        from gradsurgery_integrations.runs.splat_reading import read_splats, trained_ply
+        from gradsurgery_integrations.runs.starting import starting_from
+        from gradsurgery_integrations.training.capture import Capture
+        from gradsurgery_integrations.training.run import Run
+
+        ply = self.start_from and trained_ply(self.start_from.expanduser())
+        file = ply and read_splats(ply)  # before structure from motion
+        capture = Capture(self.scene, data, self.out / "sfm", progress_bar)
+        print_notes(capture.notes)
+        if ply and file:
+            settings = starting_from(file, ply, capture, settings)
+        run = Run(capture, settings, evaluations=self.evaluations, diagnose=True)
+        if ply:
+            warn_unless_alike(run.trainer, ply)
+        return run

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gradsurgery_integrations.cameras.geometry.arrays import Floats
 from gradsurgery_integrations.scenes.raw.foreign import refuse_stand_in
 from gradsurgery_integrations.training.capture import Capture
 
@@ -24,6 +25,8 @@ _COLUMNS = {
     "sh0": ("f_dc_0", "f_dc_1", "f_dc_2"),
 }
 _HIGHER_HARMONICS = (0, 9, 24, 45)  # columns, by degree
+# The first release wrote a refitted copy under the second name.
+_TRAINED_PLYS = ("splats_antialiased.ply", "splats.ply")
 _HEADER_BYTES = 2**14
 _SURE_LOGIT = 16.0
 
@@ -38,15 +41,31 @@ class SplatFile:
     def in_frame_of(self, capture: Capture) -> dict[str, Tensor]:
         """The Gaussians in the capture's training frame, on its device."""
         means, frame = self.splats["means"].numpy(), capture.frame
-        # Our files leave out a georeferenced scene's origin. Other trainers' do not.
-        offset, origin = np.median(means, axis=0) - frame.centre, capture.scene.origin
-        if np.linalg.norm(offset - origin) < np.linalg.norm(offset):
-            means = means - origin
         placed = self.splats | {
-            "means": torch.from_numpy(frame.from_world(means)),
+            "means": torch.from_numpy(frame.from_world(means - origin_within(means, capture))),
             "scales": self.splats["scales"] - math.log(frame.radius),
         }
         return {name: value.to(capture.device, torch.float32) for name, value in placed.items()}
+
+
+def trained_ply(path: Path) -> Path:
+    """`path` itself, or the file of a run's folder that holds its Gaussians as trained."""
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist: give a run's folder, or a 3DGS PLY")
+    if not path.is_dir():
+        return path
+    for name in _TRAINED_PLYS:
+        if (path / name).is_file():
+            return path / name
+    raise FileNotFoundError(
+        f"{path} has no splats.ply: give a finished run's folder, or a 3DGS PLY"
+    )
+
+
+def origin_within(positions: Floats, capture: Capture) -> Floats:
+    """A georeferenced scene's origin, if a file's positions include it. Ours leave it out."""
+    offset, origin = np.median(positions, axis=0) - capture.frame.centre, capture.scene.origin
+    return origin if np.linalg.norm(offset - origin) < np.linalg.norm(offset) else np.zeros(3)
 
 
 def read_splats(path: Path) -> SplatFile:

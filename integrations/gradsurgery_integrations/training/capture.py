@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -54,6 +55,7 @@ class Capture:
             self._hold_out_validation()
             self._require_views()
         self.frame, self.cameras = self._place_cameras()
+        self.source = _source(path, options)
         self.photos = PhotoStore(self.scene.sources, options.cache_gb * 1e9, self.device)
 
     def as_started(self, saved: Mapping[str, Any]) -> Capture:
@@ -136,6 +138,16 @@ class Capture:
                 f"{self.path} has too few cameras: {len(self.train)} to train on and "
                 f"{len(self.scored)} to score, where at least 2 and 1 are needed"
             )
+
+
+def _source(path: Path, options: DataOptions) -> dict[str, Any]:
+    """What it takes, beside the settings, to read the scene again from any folder."""
+    labels = Path(os.path.expanduser(options.score_grouping))
+    return {
+        "scene": str(path.expanduser().resolve()),
+        "downscale": options.downscale,  # the settings have 1 for None
+        **({"score_grouping": str(labels.resolve())} if os.path.isfile(labels) else {}),
+    }
 
 
 def choose_device(name: str) -> torch.device:

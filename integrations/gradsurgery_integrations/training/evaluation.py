@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradsurgery_integrations.cameras.geometry.arrays import sample_indices
 from gradsurgery_integrations.losses import psnr, ssim
 from gradsurgery_integrations.training.backbones.protocol import Backbone
 from gradsurgery_integrations.training.capture import Capture
@@ -17,6 +18,8 @@ from gradsurgery_integrations.training.trainer import Trainer, sparing_backgroun
 
 Metrics = dict[str, Any]
 Expose = Callable[[Tensor, int], Tensor]  # a render and its view's index, to the render as exposed
+Perceptual = Callable[[Tensor, Tensor, Tensor | None], float]  # of a render, a photo and a mask
+_TRIED_VIEWS = 8
 _PERFECT_PSNR = 100.0  # JSON has no infinity
 
 
@@ -52,7 +55,11 @@ def evaluate(trainer: Trainer) -> Metrics:
 
 
 def score_model(
-    capture: Capture, model: Backbone, views: list[int] | None = None, expose: Expose | None = None
+    capture: Capture,
+    model: Backbone,
+    views: list[int] | None = None,
+    expose: Expose | None = None,
+    lpips: Perceptual | None = None,
 ) -> Metrics:
     """PSNR and SSIM overall, by regime and by view. `views` defaults to the held-out ones.
 
@@ -62,7 +69,7 @@ def score_model(
     scores = {}
     for position, index in enumerate(indices):
         capture.photos.read_ahead(indices[position:])
-        if score := _score(capture, model, index, expose):
+        if score := _score(capture, model, index, expose, lpips):
             scores[index] = score
     if indices and not scores:
         raise ValueError(f"the masks in {capture.path} hide every pixel of the views to score")
@@ -89,6 +96,17 @@ def ranked_views(metrics: Metrics) -> dict[str, list[dict[str, Any]]]:
     return {name: [view for view in views if view["group"] == name] for name in metrics["groups"]}
 
 
+def resembles_photos(trainer: Trainer) -> bool:
+    """Whether the model beats one flat colour on any of a few training views."""
+    capture = trainer.capture
+    for position in sample_indices(len(capture.train), _TRIED_VIEWS):
+        index = capture.train[position]
+        (render, photo), mask = render_and_photo(trainer, index), capture.photos[index].mask
+        if psnr(render, photo, mask) > psnr(photo.mean(dim=(0, 1)).expand_as(photo), photo, mask):
+            return True
+    return False
+
+
 def _refuse_diverged(trainer: Trainer) -> None:
     # Non-finite Gaussians are culled, so the scores would not show it. A stray few do no harm.
     for parameter in trainer.parameters():
@@ -97,16 +115,17 @@ def _refuse_diverged(trainer: Trainer) -> None:
 
 
 def _score(
-    capture: Capture, model: Backbone, index: int, expose: Expose | None
+    capture: Capture, model: Backbone, index: int, expose: Expose | None, lpips: Perceptual | None
 ) -> dict[str, float] | None:
     mask = capture.photos[index].mask
     if mask is not None and not mask.any():
         return None
     render, photo = _render_and_photo(capture, model, index, expose)
     decibels = float(psnr(render, photo, mask))
-    return {"psnr": min(decibels, _PERFECT_PSNR), "ssim": float(ssim(render, photo, mask))}
+    scores = {"psnr": min(decibels, _PERFECT_PSNR), "ssim": float(ssim(render, photo, mask))}
+    return scores if lpips is None else scores | {"lpips": lpips(render, photo, mask)}
 
 
 def _means(scores: list[dict[str, float]]) -> dict[str, Any]:
-    keys = ("psnr", "ssim")
+    keys = ("psnr", "ssim", "lpips") if scores and "lpips" in scores[0] else ("psnr", "ssim")
     return {key: fmean(score[key] for score in scores) if scores else None for key in keys}

@@ -70,6 +70,7 @@ class Run:
             "version": METRICS_VERSION,
             **self.history[-1],
             "settings": self.identity,
+            "source": self.trainer.capture.source,
             "device": self.trainer.capture.device.type,
             "history": history,
         }
@@ -78,7 +79,8 @@ class Run:
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        return {"history": self.history, "trainer": self.trainer.state_dict()}
+        source = self.trainer.capture.source
+        return {"history": self.history, "source": source, "trainer": self.trainer.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.trainer.load_state_dict(state["trainer"])

@@ -3,12 +3,15 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import tyro
 
 from gradsurgery_integrations.training.backbones import BACKBONES
 from gradsurgery_integrations.training.recipes import RECIPES, Recipe, require
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 DEFAULT_CAPS = {"cpu": 30_000, "cuda": 3_000_000}
 FIRST_SCENE_RULES, SCENE_RULES = 1, 2
@@ -63,6 +66,15 @@ class Budget:
         return DEFAULT_CAPS[device_type] if self.max_gaussians is None else self.max_gaussians
 
 
+@dataclass(frozen=True, eq=False)
+class Start:
+    """Trained Gaussians for a run to start from."""
+
+    name: str
+    fingerprint: str
+    splats: "Mapping[str, Tensor]"  # as `Backbone.export` gives them
+
+
 @dataclass(frozen=True)
 class Settings:
     """One run on a loaded capture."""
@@ -70,6 +82,7 @@ class Settings:
     recipe: Recipe = RECIPES["default"]
     budget: Budget = Budget()
     seed: int = 0
+    start: Start | None = None
 
     def check(self) -> None:
         from gradsurgery import make_rule  # which imports torch, too slow for --help
@@ -92,6 +105,7 @@ class Settings:
             **asdict(self.budget),
             "max_gaussians": self.budget.cap(device_type),
             "seed": self.seed,
+            **({} if self.start is None else {"start_from": self.start.fingerprint}),
         }
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from gradsurgery_integrations.training.photos import over
 from gradsurgery_integrations.training.randomness import Randomness
 from gradsurgery_integrations.training.recipes.schedule import Schedule
 from gradsurgery_integrations.training.settings import Settings
+from gradsurgery_integrations.training.start import adopt
 
 _READ_AHEAD = 8  # views
 
@@ -33,6 +35,7 @@ class Trainer:
         settings.check()
         self.capture, self.settings = capture, settings
         self.steps, self.renders, self.seconds = 0, 0, 0.0
+        self._started = 0.0
         recipe = settings.recipe
         self.schedule = Schedule(settings.budget.renders, recipe.views_per_step)
         self.sampler = AltitudeBalancedSampler(
@@ -44,10 +47,13 @@ class Trainer:
             world_size=1,
         )
         self.exposure = Exposure(capture.scene.poses[capture.train]) if recipe.exposure else None
+        self.known_corrections: dict[int, Tensor] = {}  # by view, for a model read from a file
         self._rows = {index: row for row, index in enumerate(capture.train)}
         self.randomness = Randomness(settings.seed, capture.device)
         with self.randomness.active():
             self.backbone = build_backbone(settings.budget.backbone, self._setup())
+        if settings.start is not None:
+            adopt(self.backbone, settings.start.splats)
         rule = make_rule(recipe.rule, **recipe.rule_arguments())
         self.optimizer = ReconciledOptimizer(
             self.backbone.optimizers, rule, recipe.scope, per_row=self.backbone.per_row
@@ -57,7 +63,7 @@ class Trainer:
         capture, recipe = self.capture, self.settings.recipe
         cap = self.settings.budget.cap(capture.device.type)
         cameras = [capture.cameras[index] for index in capture.train]
-        extras = extra_seeds(capture, recipe, cap)
+        extras = extra_seeds(capture, recipe, cap) if self.settings.start is None else ()
         points, colors = initial_points(capture, cap - sum(len(seeds.points) for seeds in extras))
         return Setup(points, colors, cameras, recipe, self.schedule, cap, extras)
 
@@ -70,13 +76,20 @@ class Trainer:
 
     def train_until(self, renders: int, pause: Callable[[], bool] = lambda: False) -> None:
         """Step until `renders` views are rendered in all, or until `pause` says so after a step."""
-        started = self._clock()
+        self._started = self._clock()
         with self.randomness.active():
             while self.renders < renders and not self.finished:
                 self._step()
                 if pause():
                     break
-        self.seconds += self._clock() - started
+        self.seconds += self._clock() - self._started
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """For work during a `pause` that is not training, and so not part of `seconds`."""
+        stopped = self._clock()
+        yield
+        self._started += self._clock() - stopped
 
     def _step(self) -> None:
         self._set_learning_rates()
@@ -119,7 +132,7 @@ class Trainer:
     def correction(self, index: int) -> Tensor | None:
         """A view's exposure: its own if it is trained on, and else predicted from its pose."""
         if self.exposure is None:
-            return None
+            return self.known_corrections.get(index)
         if index in self._rows:
             return self.exposure.of_photo(self._rows[index])
         return self.exposure.of_view(self.capture.scene.views[index].camera_to_world)
@@ -153,11 +166,15 @@ class Trainer:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps, self.renders, self.seconds = state["progress"]
-        self.backbone.load_state_dict(state["backbone"])
+        self.load_model(state)
         self.optimizer.load_state_dict(state["optimizer"])
         self.sampler.load_state_dict(state["sampler"])
         self.randomness.states.update(state["randomness"])
+
+    def load_model(self, state: dict[str, Any]) -> None:
+        """The part of a state that decides how the model looks."""
+        self.steps, self.renders, self.seconds = state["progress"]
+        self.backbone.load_state_dict(state["backbone"])
         if self.exposure is not None:
             self.exposure.load_state_dict(state["exposure"])
 

@@ -219,3 +219,9 @@ def test_a_state_that_does_not_fit_changes_nothing(state, message):
 def test_bad_options_are_explained(options, message):
     with pytest.raises(ValueError, match=message):
         sampler_of(**options)
+
+
+def test_a_printed_sampler_shows_the_regimes_that_it_found():
+    sampler = AltitudeBalancedSampler(labels=["street"] * 3 + ["air"] * 5)
+    for part in ("8 cameras", "street: 3", "air: 5", "balanced pairing", sampler.regimes.reason):
+        assert part in str(sampler)

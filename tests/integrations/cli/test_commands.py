@@ -5,7 +5,7 @@ import sys
 import pytest
 from PIL import Image
 
-from gradsurgery_integrations.cli import main
+from gradsurgery_integrations.cli import COMMANDS, main
 from tests.integrations.training.tiny_scene import read_ply, write_scene
 
 
@@ -135,7 +135,9 @@ def test_without_the_extra_it_says_what_to_install(monkeypatch, capsys):
     assert 'pip install ".[splat]"' in error_line(capsys)
 
 
-@pytest.mark.parametrize("command", [[], ["train"], ["compare"], ["demo"]], ids=str)
+@pytest.mark.parametrize(
+    "command", [[], *([name] for name in COMMANDS if name != "cameras")], ids=str
+)
 def test_help_does_not_wait_for_torch(command):
     python = [sys.executable, "-X", "importtime", "-m", "gradsurgery_integrations"]
     result = subprocess.run([*python, *command, "--help"], capture_output=True, text=True)

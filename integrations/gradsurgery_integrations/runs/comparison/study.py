@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from gradsurgery_integrations.runs.comparison.pictures import galleries
 from gradsurgery_integrations.runs.comparison.summary import COMPARISON_VERSION, summarise
 from gradsurgery_integrations.runs.comparison.workers import run_tasks
 from gradsurgery_integrations.runs.lock import locked
@@ -47,7 +48,8 @@ def compare(
         summary = _summary_path(out, comparison)
         write_json(summary, comparison)
         page = summary.with_suffix(".html")
-        write_text(page, comparison_page(comparison, capture.path.resolve().name))
+        pictures = galleries(capture, {name: files[0] for name, files in paths.items()})
+        write_text(page, comparison_page(comparison, capture.path.resolve().name, pictures))
     return comparison, page
 
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from gradsurgery_integrations.runs.comparison.pictures import keep_pictures
 from gradsurgery_integrations.runs.storage import write_json
 from gradsurgery_integrations.training.capture import Capture
 from gradsurgery_integrations.training.run import Run
@@ -52,7 +53,11 @@ def run_tasks(capture: Capture, tasks: Sequence[Task], jobs: int) -> Iterator[No
 
 def _train(capture: Capture, task: Task) -> None:
     settings, path = task
-    write_json(path, Run(capture, settings, evaluations=EVALUATIONS).finish())
+    run = Run(capture, settings, evaluations=EVALUATIONS)
+    metrics = run.finish()
+    if settings.seed == 0:
+        keep_pictures(run.trainer, metrics, path)
+    write_json(path, metrics)
 
 
 def _start_worker(threads: int, lifeline: Connection) -> None:

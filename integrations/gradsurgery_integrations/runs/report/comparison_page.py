@@ -6,9 +6,11 @@ from typing import Any
 
 from gradsurgery_integrations.runs.report import charts, tables
 from gradsurgery_integrations.runs.report.page import fill_page
+from gradsurgery_integrations.runs.report.settings_in_words import settings_table
 
 
-def comparison_page(comparison: dict[str, Any], title: str) -> str:
+def comparison_page(comparison: dict[str, Any], title: str, galleries: list[dict[str, Any]]) -> str:
+    """A gallery is one view: its `group`, `name`, `photo`, and `renders` by variant."""
     panels: dict[str, dict[str, Any]] = {}
     for variant in comparison["variants"]:
         curves = variant["curves"]
@@ -29,8 +31,9 @@ def comparison_page(comparison: dict[str, Any], title: str) -> str:
         "comparison.html",
         title=title,
         comparison=comparison,
+        galleries=galleries,
         sections=sections,
         note=tables.noise_note(comparison),
         curves=charts.psnr_curves(panels),
-        settings=tables.settings_table(comparison["settings"]),
+        settings=settings_table(comparison["settings"]),
     )

@@ -6,6 +6,8 @@ from typing import Any
 
 from gradsurgery_integrations.runs.report import charts, tables
 from gradsurgery_integrations.runs.report.page import fill_page
+from gradsurgery_integrations.runs.report.settings_in_words import settings_table
+from gradsurgery_integrations.runs.report.verdict import verdict
 from gradsurgery_integrations.scene_regimes.plot import plot_cameras
 from gradsurgery_integrations.training.evaluation import Metrics, ranked_views, render_and_photo
 from gradsurgery_integrations.training.photos import to_image
@@ -33,17 +35,37 @@ def run_page(trainer: Trainer, metrics: Metrics) -> str:
         variances=variance and tables.variance_table(variance),
         regimes=capture.regimes,
         cameras=plot_cameras(capture.scene.poses, capture.regimes),
-        examples=_examples(trainer, metrics),
-        settings=tables.settings_table(metrics["settings"]),
+        typical=_typical_views(trainer, metrics),
+        worst=[_scored(trainer, v[0], "worst") for v in ranked_views(metrics).values() if v[1:]],
+        files=_file_table(metrics),
+        verdict=verdict(trainer.optimizer.rule, metrics),
+        start=trainer.settings.start and trainer.settings.start.name,
+        settings=settings_table(metrics["settings"]),
     )
 
 
-def _examples(trainer: Trainer, metrics: Metrics) -> list[dict[str, Any]]:
-    """The median and the worst view of each regime, so that nothing is cherry-picked."""
-    examples = []
-    for views in ranked_views(metrics).values():
-        picks = {"median": views[len(views) // 2], "worst": views[0]}
-        for rank, view in list(picks.items())[: len(views)]:
-            render, photo = map(to_image, render_and_photo(trainer, view["index"]))
-            examples.append({**view, "rank": rank, "render": render, "photo": photo})
-    return examples
+def _typical_views(trainer: Trainer, metrics: Metrics) -> list[dict[str, Any]]:
+    """Each regime's median view, so that nothing is cherry-picked."""
+    if metrics["views"]:
+        ranked = ranked_views(metrics).values()
+        return [_scored(trainer, views[len(views) // 2], "median") for views in ranked]
+    regimes = trainer.capture.by_regime(trainer.capture.train).items()
+    return [_example(trainer, v[len(v) // 2], f"a training view of {name}") for name, v in regimes]
+
+
+def _scored(trainer: Trainer, view: dict[str, Any], rank: str) -> dict[str, Any]:
+    return _example(trainer, view["index"], f"{view['group']}, {rank} view, {view['psnr']:.2f} dB")
+
+
+def _example(trainer: Trainer, index: int, caption: str) -> dict[str, Any]:
+    render, photo = map(to_image, render_and_photo(trainer, index))
+    name = trainer.capture.scene.views[index].name
+    return {"name": name, "caption": caption, "render": render, "photo": photo}
+
+
+def _file_table(metrics: Metrics) -> tables.Rows:
+    rows = [["File", "Use"]]
+    for name, scores in metrics.get("plys", {}).items():
+        score = "" if scores["psnr"] is None else f" The file scores {scores['psnr']:.2f} dB."
+        rows.append([name, f"The Gaussians, in the scene's coordinates.{score}"])
+    return [*rows, ["metrics.json", "Every score on this page, and each view's."]]

@@ -8,19 +8,23 @@ Rows = list[list[str]]
 
 
 def score_table(metrics: dict[str, Any]) -> Rows:
-    def row(name: str, scores: dict[str, Any], views: object) -> list[str]:
-        return [name, f"{scores['psnr']:.2f}", f"{scores['ssim']:.3f}", str(views)]
+    columns = {"PSNR": ("psnr", 2), "SSIM": ("ssim", 3)}
+    if "lpips_network" in metrics:
+        columns[f"LPIPS ({metrics['lpips_network']})"] = "lpips", 3
 
-    rows = [["Regime", "PSNR", "SSIM", "Views"]]
+    def row(name: str, scores: dict[str, Any], views: object) -> list[str]:
+        return [
+            name,
+            *(f"{scores[key]:.{digits}f}" for key, digits in columns.values()),
+            str(views),
+        ]
+
+    rows = [["Regime", *columns, "Views"]]
     rows += [row(name, group, group["views"]) for name, group in metrics["groups"].items()]
     if len(metrics["groups"]) > 1:
         rows.append(row("mean of regimes", metrics["regime_mean"], ""))
         rows.append(row("all views", metrics, len(metrics["views"])))
     return rows
-
-
-def settings_table(settings: dict[str, Any]) -> Rows:
-    return [["Setting", "Value"], *([name, str(value)] for name, value in settings.items())]
 
 
 def variance_table(split: dict[str, Any]) -> Rows:
