@@ -80,16 +80,16 @@ class RunningSum:
 
 
 def scale_in_place(gradients: Sequence[Tensor | None], factors: Sequence[float]) -> None:
-    by_factor: dict[float, list[Tensor]] = {}
+    dense, own = [], []
     for gradient, factor in zip(gradients, factors):
         if gradient is None or factor == 1:
             continue
         if gradient.is_sparse:
             gradient.mul_(factor)
         else:
-            by_factor.setdefault(factor, []).append(gradient)
-    for factor, dense in by_factor.items():
-        scale_each(dense, factor)
+            dense.append(gradient)
+            own.append(float(factor))
+    scale_each(dense, own)
 
 
 def add_into(total: Tensor | None, gradient: Tensor | None) -> Tensor | None:
