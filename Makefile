@@ -4,12 +4,13 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 FLOOR_PYTHON ?= $(firstword $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.7*/bin/python) python3.7)
+SCENES ?= city
 
 RUN := $(VENV)/bin/python
 CORE_TESTS := tests/core $(addprefix tests/integrations/,cameras splatting repos)
 CORE_TEST_TOOLS := pytest hypothesis mpmath scipy
 
-.PHONY: demo test lint benchmark gpu-check test-floor test-newest
+.PHONY: demo test lint benchmark viewers gpu-check test-floor test-newest
 
 demo: $(VENV)/.splat
 	$(RUN) -m gradsurgery_integrations demo
@@ -24,6 +25,15 @@ lint: $(VENV)/.dev
 
 benchmark: $(VENV)/.dev
 	$(RUN) -m tests.benchmarks
+
+# Needs npm and chromium on the PATH. More scenes: make viewers SCENES="city path/to/scene"
+viewers: $(VENV)/.dev results/viewers/package.json
+	$(RUN) -m tests.benchmarks.viewers $(SCENES)
+
+results/viewers/package.json: tests/benchmarks/viewer_pages/package.json
+	mkdir -p $(@D)
+	cp $< $@
+	npm install --prefix $(@D) --ignore-scripts || (rm $@; false)
 
 gpu-check: $(VENV)/.dev
 	$(RUN) -c "import torch; assert torch.cuda.is_available(), 'gpu-check needs a CUDA device'"

@@ -19,6 +19,7 @@ COMMANDS = {
     "render": ("RenderCommand", "Render a flight as a video, or pictures from given cameras."),
     "cameras": ("CamerasCommand", "Find the near and far regimes of a capture."),
     "compare": ("CompareCommand", "Train recipes over seeds and test the differences."),
+    "export": ("ExportCommand", "Write a trained model as a PLY or an SPZ."),
 }
 _SPLAT_EXTRA = (
     "gsplat", "matplotlib", "numba", "PIL", "pycolmap", "rich", "scipy", "trimesh", "tyro",

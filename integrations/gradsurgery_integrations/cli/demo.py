@@ -44,7 +44,7 @@ class DemoCommand:
 
     def _train_and_show(self, out: Path, budget: Budget) -> None:
         from gradsurgery_integrations.city import write_city
-        from gradsurgery_integrations.runs.exports import write_plys
+        from gradsurgery_integrations.runs.exports import write_model
         from gradsurgery_integrations.training.capture import Capture, choose_device
         from gradsurgery_integrations.training.run import Run
 
@@ -57,7 +57,7 @@ class DemoCommand:
             run = runs[title] = Run(capture, parse_variant(variant, budget))
             with progress_bar(title, self.renders, "renders") as on_step:
                 metrics = scores[title] = run.finish(on_step)
-            metrics["plys"] = write_plys(run.trainer, out / folder)
+            metrics |= write_model(run.trainer, out / folder)
             write_json(out / folder / "metrics.json", metrics)
             regimes = (f"{name} {group['psnr']:.2f}" for name, group in metrics["groups"].items())
             print(f"{title}: {', '.join(regimes)} dB", flush=True)

@@ -69,6 +69,7 @@ class TrainCommand:
         if self.tensorboard and util.find_spec("tensorboard") is None:
             raise ValueError("--tensorboard needs TensorBoard: run `pip install tensorboard`")
         from gradsurgery_integrations.runs import folder
+        from gradsurgery_integrations.runs.exports import SPZ
         from gradsurgery_integrations.runs.lock import locked
 
         settings = Settings(self.method, self.budget, self.seed)
@@ -84,6 +85,8 @@ class TrainCommand:
             psnr = scores["psnr"]
             score = "" if psnr is None else f" ({psnr:.2f} dB over all scored views)"
             print(f"Splats: {self.out / name}{score}")
+        if "spz" in metrics:
+            print(f"To share: {self.out / SPZ}")
         print(f"Report: {self.out / folder.REPORT}")
         if any(origin := metrics["ply_origin"]):
             print(f"The scene is georeferenced: add {origin} to the splats for its coordinates.")

@@ -18,9 +18,9 @@ from gradsurgery_integrations.runs.checkpoint import (
     read_checkpoint,
     save_checkpoint,
 )
-from gradsurgery_integrations.runs.exports import ANTIALIASED_PLY, PLY
+from gradsurgery_integrations.runs.exports import CAMERAS, PLY, PLY_TO_SPZ, SPZ
 from gradsurgery_integrations.runs.lock import locked
-from gradsurgery_integrations.runs.results import METRICS, RENDERS
+from gradsurgery_integrations.runs.results import ANTIALIASED_PLY, METRICS, RENDERS
 from gradsurgery_integrations.runs.results import REPORT as REPORT
 from gradsurgery_integrations.runs.storage import require_folder
 from gradsurgery_integrations.runs.tensorboard import TENSORBOARD, event_files, event_log
@@ -38,7 +38,7 @@ def check_folder(out: Path, existing: Existing) -> list[Path]:
     """Return the earlier results in `out`, or refuse if going on would lose them unasked."""
     require_folder(out)
     checkpoint = _checkpoint_in(out)
-    names = (PLY, ANTIALIASED_PLY, METRICS, REPORT, RENDERS, TENSORBOARD)
+    names = (PLY, ANTIALIASED_PLY, SPZ, PLY_TO_SPZ, CAMERAS, METRICS, REPORT, RENDERS, TENSORBOARD)
     found = [path for path in (checkpoint, *map(out.joinpath, names)) if os.path.lexists(path)]
     if found and existing == "refuse":
         raise FileExistsError(
@@ -51,6 +51,16 @@ def check_folder(out: Path, existing: Existing) -> list[Path]:
             "pass --overwrite, or choose another --out"
         )
     return found
+
+
+def _require_apart(scene: Path, out: Path) -> None:
+    """Refuse a folder in which our cameras.json would be taken for the scene's poses."""
+    has_other_poses = any(scene.glob("sparse")) or any(scene.glob("transforms*.json"))
+    if scene.resolve() in (out.resolve(), out.resolve() / CAMERAS) and not has_other_poses:
+        raise ValueError(
+            f"{out} holds the scene, whose poses a run's {CAMERAS} would replace: "
+            "choose another --out"
+        )
 
 
 def saved_settings(out: Path) -> dict[str, Any] | None:
@@ -74,6 +84,7 @@ def train_to_folder(
 ) -> Metrics:
     """Finish `run` and write its results. Ctrl-C saves a checkpoint, then raises as usual."""
     with locked(out):
+        _require_apart(run.trainer.capture.path, out)
         found = check_folder(out, existing)
         resuming, checkpoint = bool(found) and existing == "resume", _checkpoint_in(out)
         if resuming:
@@ -109,8 +120,10 @@ def _results_of(run: Run, out: Path) -> Metrics | None:
 def _restore_missing(run: Run, out: Path, metrics: Metrics) -> None:
     missing = [name for name in results.listed_files(metrics) if not os.path.lexists(out / name)]
     if missing:
-        with results.drafted(run, out) as (drafted, drafts):
-            for name in drafted["files"].keys() & missing:
+        with results.drafted(run, out) as (_, drafts):
+            if ANTIALIASED_PLY in missing:
+                shutil.copyfile(drafts / PLY, drafts / ANTIALIASED_PLY)
+            for name in filter(lambda name: (drafts / name).exists(), missing):
                 results.move_in(drafts / name, out / name)
 
 

@@ -16,13 +16,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from gradsurgery_integrations.runs.exports import ANTIALIASED_PLY, PLY, write_plys, write_renders
+from gradsurgery_integrations.runs.exports import (
+    CAMERAS,
+    PLY,
+    PLY_TO_SPZ,
+    SPZ,
+    write_model,
+    write_renders,
+)
 from gradsurgery_integrations.runs.report.run_page import run_page
 from gradsurgery_integrations.runs.storage import read_json, write_json, write_text
 from gradsurgery_integrations.training.evaluation import Metrics
 from gradsurgery_integrations.training.run import METRICS_VERSION, Run
 
 METRICS, REPORT, RENDERS = "metrics.json", "report.html", "test_renders"
+ANTIALIASED_PLY = "splats_antialiased.ply"  # the first release's name for the trained model
 _DRAFTS = ".results.partial"
 
 
@@ -32,10 +40,7 @@ def drafted(run: Run, out: Path) -> Iterator[tuple[Metrics, Path]]:
     drafts = out / _DRAFTS
     shutil.rmtree(drafts, ignore_errors=True)  # a killed run's
     try:
-        metrics = run.metrics()
-        metrics["plys"] = write_plys(run.trainer, drafts)
-        # A PLY holds float32, too coarse for map coordinates: georeferenced scenes load shifted.
-        metrics["ply_origin"] = run.trainer.capture.scene.origin.tolist()
+        metrics = run.metrics() | write_model(run.trainer, drafts)
         write_renders(run.trainer, metrics, drafts / RENDERS)
         write_text(drafts / REPORT, run_page(run.trainer, metrics))
         metrics["files"] = {name: _checksum(drafts / name) for name in listed_files(metrics)}
@@ -57,9 +62,10 @@ def stored_metrics(out: Path) -> Metrics | None:
 
 def listed_files(metrics: Metrics) -> list[str]:
     """The results that belong to these metrics. An edited list cannot name other places."""
-    plys = [name for name in (PLY, ANTIALIASED_PLY) if name in metrics["plys"]]
+    models = [name for name in (PLY, ANTIALIASED_PLY) if name in metrics["plys"]]
+    models += [SPZ, PLY_TO_SPZ, CAMERAS] if "spz" in metrics else []
     renders = [Path(view["file"]).name for view in metrics["views"] if "file" in view]
-    return [*plys, REPORT, *(f"{RENDERS}/{name}" for name in renders if name.endswith(".png"))]
+    return [*models, REPORT, *(f"{RENDERS}/{name}" for name in renders if name.endswith(".png"))]
 
 
 def remove_results(out: Path) -> None:

@@ -65,7 +65,8 @@ class Trainer:
         cameras = [capture.cameras[index] for index in capture.train]
         extras = extra_seeds(capture, recipe, cap) if self.settings.start is None else ()
         points, colors = initial_points(capture, cap - sum(len(seeds.points) for seeds in extras))
-        return Setup(points, colors, cameras, recipe, self.schedule, cap, extras)
+        held_out = tuple(capture.cameras[index] for index in capture.scored)
+        return Setup(points, colors, cameras, recipe, self.schedule, cap, extras, held_out)
 
     @property
     def finished(self) -> bool:

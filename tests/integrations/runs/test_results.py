@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 
@@ -41,6 +42,15 @@ def put(out, names):
     return {name: name.encode() for name in names}
 
 
+def as_first_release(out, metrics):
+    for name in ("splats.spz", "ply_to_spz.json", "cameras.json"):
+        (out / name).unlink()
+    shutil.copyfile(out / "splats.ply", out / "splats_antialiased.ply")
+    metrics["plys"]["splats_antialiased.ply"] = metrics["plys"]["splats.ply"]
+    del metrics["files"], metrics["spz"]
+    (out / "metrics.json").write_text(json.dumps({**metrics, "version": 1}))
+
+
 def crash(*_):
     raise ZeroDivisionError
 
@@ -55,7 +65,6 @@ def test_overwriting_removes_all_that_we_wrote_and_nothing_else(train, tmp_path)
     (events,) = tmp_path.glob("tensorboard/*.gradsurgery")
     assert events not in old_events
     ours = {*metrics["files"], "metrics.json", "checkpoint.pt", f"tensorboard/{events.name}"}
-    assert "splats_antialiased.ply" not in ours
     assert {k: v for k, v in contents(tmp_path).items() if k not in ours} == theirs
 
 
@@ -79,14 +88,32 @@ def test_another_programs_files_under_our_names_are_kept(train, tmp_path, caplog
 def test_an_edited_model_is_kept_but_not_among_the_new_results(train, tmp_path, version):
     metrics = train()
     if version == 1:
-        del metrics["files"]
-        (tmp_path / "metrics.json").write_text(json.dumps({**metrics, "version": 1}))
-    put(tmp_path, ["splats_antialiased.ply"])
-    os.utime(tmp_path / "splats_antialiased.ply", (2**32, 2**32))
+        as_first_release(tmp_path, metrics)
+    put(tmp_path, ["splats.ply"])
+    os.utime(tmp_path / "splats.ply", (2**32, 2**32))
     train("overwrite", "vanilla")
     assert [name for name in contents(tmp_path) if "kept" in name or "anti" in name] == [
-        "splats_antialiased.kept.ply"
+        "splats.kept.ply"
     ]
+
+
+def test_the_first_releases_second_ply_is_restored(train, tmp_path):
+    as_first_release(tmp_path, train())
+    before = contents(tmp_path)
+    (tmp_path / "splats_antialiased.ply").unlink()
+    train("resume")
+    assert contents(tmp_path) == before
+
+
+def test_a_scenes_own_cameras_json_is_not_replaced(train, capture, tmp_path):
+    train()
+    for name in ("checkpoint.pt", "metrics.json"):
+        (tmp_path / name).unlink()
+    shutil.copytree(capture.path / "images", tmp_path / "images")
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match="holds the scene"):
+        train_to_folder(short_run(load(tmp_path)), tmp_path, existing="overwrite")
+    assert contents(tmp_path) == before
 
 
 def test_an_edited_list_of_results_reaches_no_other_file(train, tmp_path):
@@ -139,7 +166,7 @@ def test_resuming_a_finished_run_only_restores_what_is_missing(train, tmp_path):
     before, stamped = contents(tmp_path), stamps()
     assert train("resume") == metrics
     assert stamps() == stamped
-    (tmp_path / "splats_antialiased.ply").unlink()
+    (tmp_path / "splats.spz").unlink()
     train("resume")
     assert contents(tmp_path) == before
 

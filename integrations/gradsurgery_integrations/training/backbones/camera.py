@@ -125,6 +125,12 @@ class Camera:
             near,
         )
 
+    def moved(self, position: Tensor) -> Camera:
+        """This camera, looking the same way from `position`."""
+        world_to_camera = self.world_to_camera.clone()
+        world_to_camera[0, :3, 3] = -world_to_camera[0, :3, :3] @ position
+        return replace(self, world_to_camera=world_to_camera, position=position)
+
     def zoomed(self, factor: float, x: float, y: float) -> Camera:
         """As many pixels on a part of the view, from its top left (0, 0) to bottom right (1, 1)."""
         intrinsics = self.intrinsics.clone()

@@ -17,6 +17,9 @@ from gradsurgery_integrations.training.backbones.protocol import Rendering, Setu
 from gradsurgery_integrations.training.backbones.vanilla import Vanilla
 
 _FITTING_SHARE = 0.1  # steps of fitting for each render of training
+_FEWEST_STEPS = 100  # or half the run's renders, if that is less
+# Adam's first steps move everything by its whole rate, which undoes a start that is nearly right.
+_WARM_UP_STEPS = 20
 _RATE_FACTORS = {"shN": 5, "scales": 2}
 _MAX_OPACITY_LOGIT = 3.0
 
@@ -52,8 +55,9 @@ def for_stock_filter(model: Vanilla) -> Vanilla:
 def fit(model: Vanilla, target: Callable[[Camera], Rendering], cameras: Sequence[Camera]) -> None:
     """Train `model` briefly on what `target` shows these cameras."""
     cameras = random.Random(0).sample(cameras, len(cameras))
-    steps = int(model.setup.schedule.renders * _FITTING_SHARE) if model.gaussians else 0
-    for step in range(steps):
+    renders = model.setup.schedule.renders
+    steps = max(int(renders * _FITTING_SHARE), min(renders // 2, _FEWEST_STEPS))
+    for step in range(steps if model.gaussians else 0):
         camera = cameras[step % len(cameras)]
         wanted = target(camera)
         with torch.enable_grad():
@@ -61,6 +65,7 @@ def fit(model: Vanilla, target: Callable[[Camera], Rendering], cameras: Sequence
             loss = photometric_loss(found.rgb, wanted.rgb) + l1_loss(found.alpha, wanted.alpha)
             loss.backward()
         factor = 2 * (1 - step / steps)  # a short fit: larger steps than training, fading out
+        factor *= min(1, (step + 1) / _WARM_UP_STEPS)
         for name, rate in model.learning_rates(0).items():
             optimizer = model.optimizers[name]
             optimizer.param_groups[0]["lr"] = rate * factor * _RATE_FACTORS.get(name, 1)

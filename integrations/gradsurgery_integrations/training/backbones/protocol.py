@@ -30,6 +30,7 @@ class Setup:
     schedule: Schedule
     max_gaussians: int
     extra_seeds: tuple[Seeds, ...] = ()  # they fit under the cap together with the points
+    held_out: tuple[Camera, ...] = ()  # only to know that nothing was where they stood
 
 
 @dataclass(frozen=True)

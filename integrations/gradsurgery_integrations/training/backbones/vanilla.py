@@ -15,8 +15,10 @@ from gradsurgery_integrations.training.backbones import parts
 from gradsurgery_integrations.training.backbones.camera import Camera
 from gradsurgery_integrations.training.backbones.capped_strategy import CappedStrategy
 from gradsurgery_integrations.training.backbones.protocol import Rendering, Setup
+from gradsurgery_integrations.training.backbones.size_limit import SizeLimit
 
 _WIDEST_START = 0.03  # radians, from the nearest camera
+_MEASURE_EVERY = 25  # steps between updates of the size limit
 
 
 class Vanilla:
@@ -48,6 +50,9 @@ class Vanilla:
         )
         self.statistics: dict[str, Any] = {}
         self._watched: list[dict[str, Any]] = []
+        cameras = [*setup.cameras, *setup.held_out]
+        self._size_limit = SizeLimit(cameras) if setup.recipe.size_limit else None
+        self._largest_scales = initial["scales"][:0]
 
     @property
     def gaussians(self) -> int:
@@ -94,9 +99,17 @@ class Vanilla:
         self._watched.clear()
         if step < self.setup.schedule.refine_stop:
             self.strategy.refine(self.params, self.optimizers, self.statistics, step)
+        if self._size_limit is not None:
+            self._narrow(self._size_limit, step)
         degree = min(self.setup.schedule.sh_degree(step + 1), self.setup.recipe.sh_degree)
         if degree > self.sh_degree:
             self._widen_harmonics(degree)
+
+    def _narrow(self, limit: SizeLimit, step: int) -> None:
+        # Gaussians move slowly, but refining reorders them.
+        if step % _MEASURE_EVERY == 0 or step % self.setup.schedule.refine_every == 0:
+            self._largest_scales = limit.at(self.params["means"])
+        self.params["scales"].data.clamp_(max=self._largest_scales)
 
     def _widen_harmonics(self, degree: int) -> None:
         wider = _padded(self.params["shN"].detach(), degree)
@@ -109,10 +122,16 @@ class Vanilla:
         return {name: value.detach() for name, value in self.params.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"params": self.export(), "statistics": self.statistics}
+        return {
+            "params": self.export(),
+            "statistics": self.statistics,
+            "largest_scales": self._largest_scales,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         parts.replace_parameters(self.params, self.optimizers, state["params"])
+        if "largest_scales" in state:  # not in checkpoints of format 1
+            self._largest_scales = state["largest_scales"].to(self.setup.points.device)
         self.statistics = {
             name: value.to(self.setup.points.device) if isinstance(value, Tensor) else value
             for name, value in state["statistics"].items()

@@ -45,6 +45,8 @@ class Recipe:
     """With under 30 training views, hide a random few of the Gaussians from each render."""
     exposure: bool = False
     """Fit each photo's exposure and colour. Held-out views borrow theirs from nearby cameras."""
+    size_limit: bool = False
+    """Keep Gaussians narrow near cameras, so that viewers draw them alike. Not in Scaffold-GS."""
     prune_large: bool = True
     """Prune Gaussians above a tenth of the scene extent, as 3DGS does. That can take the sky."""
     sh_degree: int = 3
@@ -77,6 +79,7 @@ RECIPES = {
         long_axis_split=True,
         few_view_dropout=True,
         exposure=True,
+        size_limit=True,
         prune_large=False,
     ),
     "vanilla": Recipe(),

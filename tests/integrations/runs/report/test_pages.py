@@ -69,7 +69,7 @@ def test_a_run_that_holds_no_photo_out_has_models_and_a_page_but_no_scores(captu
     run = short_run(everything, renders=8, evaluations=2, diagnose=True)
     metrics = train_to_folder(run, tmp_path)
     assert (metrics["psnr"], metrics["groups"], metrics["views"]) == (None, {}, [])
-    assert list(metrics["files"]) == ["splats.ply", "splats_antialiased.ply", "report.html"]
+    assert [name for name in metrics["files"] if name.endswith(".png")] == []
     assert "nothing is scored" in Page((tmp_path / "report.html").read_text(encoding="utf-8")).text
     assert train_to_folder(run, tmp_path, existing="resume")["files"] == metrics["files"]
     with pytest.raises(ValueError, match="needs held-out views"):

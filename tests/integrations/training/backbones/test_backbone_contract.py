@@ -8,7 +8,7 @@ import torch
 
 from gradsurgery import available_rules
 from gradsurgery_integrations.runs.checkpoint import load_checkpoint, save_checkpoint
-from gradsurgery_integrations.runs.exports import write_plys
+from gradsurgery_integrations.runs.exports import write_model
 from gradsurgery_integrations.training.evaluation import evaluate
 from gradsurgery_integrations.training.recipes import RECIPES
 from tests.integrations.training.backbones.backbone_runs import backbone_run
@@ -97,7 +97,7 @@ def test_the_ply_is_ordinary_3dgs(scene, backbone, cap, sh_degree, tmp_path, dev
     recipe = replace(RECIPES["default"], sh_degree=sh_degree)
     run = backbone_run(load(scene, device), backbone, recipe, renders=20, cap=cap)
     run.trainer.train_until(20)
-    write_plys(run.trainer, tmp_path)
+    write_model(run.trainer, tmp_path)
     ply = read_ply(tmp_path / "splats.ply")
     assert 0 < len(ply) <= cap
     assert {"x", "f_dc_2", "f_rest_44", "opacity", "scale_2", "rot_3"} <= set(ply.dtype.names)

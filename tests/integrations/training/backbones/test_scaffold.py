@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gradsurgery import reconcile
 from gradsurgery_integrations.training.backbones import parts
 from gradsurgery_integrations.training.backbones.fitting import plain_model
-from gradsurgery_integrations.training.backbones.scaffold import anchors, decoding
+from gradsurgery_integrations.training.backbones.scaffold import anchors, baking, decoding
 from gradsurgery_integrations.training.backbones.scaffold.statistics import in_view
 from gradsurgery_integrations.training.evaluation import evaluate
 from gradsurgery_integrations.training.recipes import RECIPES
@@ -138,6 +138,17 @@ def test_the_baked_gaussians_score_like_the_model(trainer):
     trainer.backbone = plain_model(model.export(), model.setup)
     assert live > 15
     assert evaluate(trainer)["psnr"] > live - 1
+
+
+def test_baking_brings_the_averaged_gaussians_closer_to_the_model_in_held_out_views(trainer):
+    def error(splats):
+        plain = plain_model(splats, model.setup)
+        return sum((plain.render(c).rgb - model.render(c).rgb).square().mean() for c in cameras)
+
+    trainer.train_until(200)
+    model, cameras = trainer.backbone, [trainer.capture.cameras[i] for i in trainer.capture.scored]
+    averaged = baking._averaged(model._detached(), model.setup.cameras, 3)
+    assert error(model.export()) < error(averaged)
 
 
 def test_a_model_that_switched_everything_off_survives(trainer):

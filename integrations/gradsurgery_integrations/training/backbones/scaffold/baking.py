@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Mapping, Sequence
 
 import torch
+from scipy.spatial import KDTree
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -20,6 +22,8 @@ from gradsurgery_integrations.training.backbones.scaffold.decoding import (
 from gradsurgery_integrations.training.backbones.scaffold.statistics import in_view
 
 _MIN_OPACITY = 1 / 255  # rasterizers skip anything fainter
+_NEIGHBOURS = 5  # the camera itself is one
+_FITTING_VIEWS = 500  # at least
 
 
 def bake(params: Mapping[str, Tensor], setup: Setup) -> dict[str, Tensor]:
@@ -30,8 +34,20 @@ def bake(params: Mapping[str, Tensor], setup: Setup) -> dict[str, Tensor]:
         return parts.rasterize(camera, *gaussians, antialiased=setup.recipe.antialiased)
 
     plain = plain_model(_averaged(params, setup.cameras, setup.recipe.sh_degree), setup)
-    fit(plain, render, setup.cameras)
+    fit(plain, render, _in_between(setup.cameras))
     return plain.export()
+
+
+def _in_between(cameras: Sequence[Camera]) -> list[Camera]:
+    """Cameras moved part of the way to a neighbour, so that the fit holds between photos too."""
+    positions = torch.stack([camera.position for camera in cameras]).cpu().numpy()
+    nearest = KDTree(positions).query(positions, min(_NEIGHBOURS, len(cameras)))[1].tolist()
+    draws = random.Random(0)
+    return [
+        camera.moved(camera.position.lerp(cameras[draws.choice(near)].position, draws.random()))
+        for _ in range(_FITTING_VIEWS // len(cameras) + 1)
+        for camera, near in zip(cameras, nearest, strict=True)
+    ]
 
 
 def _averaged(

@@ -1,0 +1,1 @@
+"""Gaussians made ready for other programs: cropped, stood upright and encoded."""
