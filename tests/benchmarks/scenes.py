@@ -1,7 +1,9 @@
 """Time scene loading, photos and the city: python -m tests.benchmarks.scenes [CASE ...]"""
 
 import os
+import resource
 import struct
+import subprocess
 import sys
 import tempfile
 import time
@@ -13,6 +15,10 @@ from PIL import Image
 
 from gradsurgery_integrations.city import write_city
 from gradsurgery_integrations.scenes import load_scene
+from gradsurgery_integrations.training.capture import Capture
+from gradsurgery_integrations.training.recipes import RECIPES
+from gradsurgery_integrations.training.run import Run
+from gradsurgery_integrations.training.settings import Budget, DataOptions, Settings
 from tests.integrations.scenes import writers
 
 TRACK = 5
@@ -107,7 +113,42 @@ def photos(folder):
             timed(f"{label}, {state}", lambda scene=scene: scene.photo(0).rgb.shape, 5)
 
 
-CASES = {case.__name__: case for case in (city, binary, text, transforms, photos)}
+def write_large_photos(folder, count, width, height):
+    shots = writers.make_shots([f"{i:02}.jpg" for i in range(count)], near=0)
+    for shot in shots:
+        shot.camera = writers.make_camera(width, height)
+    writers.write_model(folder / "sparse/0", shots, points=30_000)
+    photograph(folder / "images/00.jpg", width, height)
+    for shot in shots[1:]:
+        os.link(folder / "images/00.jpg", folder / "images" / shot.name)
+
+
+def read_ahead(folder):
+    write_large_photos(folder, 24, 4000, 3000)
+    for label, cache_gb in (("all cached", 4), ("read ahead", 0.05), ("read when drawn", 0.05)):
+        capture = Capture(folder, DataOptions(cache_gb=cache_gb))
+        if label == "read when drawn":
+            capture.photos.read_ahead = lambda indices: None
+        run = Run(capture, Settings(RECIPES["crossgrad"], Budget(renders=30_000)))
+        run.warm_up()
+
+        def step(trainer=run.trainer):
+            trainer.train_until(trainer.renders + 2)
+
+        timed(f"step of two views, 4000x3000 JPEGs at 1600x1200, {label}", step, 24)
+
+
+def memory(folder):
+    write_large_photos(folder, 9, 8000, 6000)
+    train = [sys.executable, "-m", "gradsurgery_integrations", "train", folder, "--renders", "20"]
+    subprocess.run([*train, "--out", folder / "out", "--evaluations", "1"], check=True)
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9
+    print(f"peak memory of training on nine 8000x6000 photos: {peak:.2f} GB")
+
+
+CASES = {
+    case.__name__: case for case in (city, binary, text, transforms, photos, read_ahead, memory)
+}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or CASES:

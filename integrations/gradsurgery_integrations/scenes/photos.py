@@ -12,6 +12,8 @@ from gradsurgery_integrations.scenes.raw.image_files import Picture, has_alpha, 
 from gradsurgery_integrations.scenes.raw.lens import Lens, Size, sampling_grid
 from gradsurgery_integrations.scenes.raw.masks import is_inverted
 
+_LARGE_SIDE = 1500
+
 
 @dataclass(frozen=True, eq=False)
 class Photo:
@@ -57,9 +59,15 @@ def _read_pixels(picture: Picture, size: Size) -> NDArray[np.uint8]:
         box = None
         if picture.rotate:
             ImageOps.exif_transpose(image, in_place=True)
-        elif drafted := image.draft(None, (2 * size[0], 2 * size[1])):
+        elif drafted := image.draft(None, _draft_size(size)):
             box = drafted[1]  # a JPEG decodes several times faster at a reduced size
         return np.array(_to_bytes(image).resize(size, Image.Resampling.BICUBIC, box))
+
+
+def _draft_size(size: Size) -> Size:
+    """The least to decode. Large photos may outgrow the cache, so there speed counts for more."""
+    margin = 2 if max(size) < _LARGE_SIDE else 1.2
+    return round(margin * size[0]), round(margin * size[1])
 
 
 def _to_bytes(image: Image.Image) -> Image.Image:

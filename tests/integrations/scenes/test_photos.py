@@ -69,6 +69,15 @@ def test_downscaled_photo_stays_aligned_at_odd_sizes(tmp_path, name, downscale, 
     assert_photos_match_views(scene, tolerance=0.025 if "jpg" in name else 0.01)
 
 
+def test_large_jpeg_is_decoded_at_a_reduced_size_with_little_loss(tmp_path):
+    write_model(tmp_path, make_shots(["a.jpg"], camera=make_camera(4001, 400)), points=0)
+    noise = np.random.default_rng(0).integers(0, 256, (80, 800), np.uint8)
+    Image.fromarray(noise).convert("RGB").resize((4001, 400)).save(tmp_path / "a.jpg", quality=95)
+    exact = Image.open(tmp_path / "a.jpg").resize((1600, 160), Image.Resampling.BICUBIC)
+    error = load_scene(tmp_path, max_width=1600).photo(0).rgb.numpy() * 255 - np.asarray(exact)
+    assert error.std() < 4
+
+
 def test_images_smaller_than_the_calibration(tmp_path):
     one_view(tmp_path, camera=make_camera(128, 96))
     write_images(tmp_path / "images", make_shots(["a.png"], near=0))
