@@ -6,7 +6,12 @@ from pathlib import Path
 
 from gradsurgery_integrations.scenes import Scene, load_scene
 from gradsurgery_integrations.scenes.layouts import ForeignPosesError, NoPosesError, first_model
-from gradsurgery_integrations.scenes.sfm import Tracker, photos_to_scene, with_triangulated_points
+from gradsurgery_integrations.scenes.sfm import (
+    ReconstructionError,
+    Tracker,
+    photos_to_scene,
+    with_triangulated_points,
+)
 from gradsurgery_integrations.training.settings import FIRST_SCENE_RULES, DataOptions
 
 ENOUGH_POINTS = 100
@@ -27,7 +32,7 @@ def complete_scene(
     except NoPosesError as no_poses:
         try:
             scene = photos_to_scene(path, partial(load, images=path), sfm_folder, progress)
-        except ValueError as error:
+        except ReconstructionError as error:
             raise ValueError(f"{no_poses}. {error}") from None
         if isinstance(no_poses, ForeignPosesError):
             return replace(scene, notes=(f"{no_poses}.", *scene.notes))

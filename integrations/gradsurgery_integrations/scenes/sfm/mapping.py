@@ -20,8 +20,13 @@ from gradsurgery_integrations.scenes.sfm.kept import kept
 from gradsurgery_integrations.scenes.sfm.pairs import pairs_by_appearance
 from gradsurgery_integrations.scenes.sfm.photo_folder import PhotoFolder, read_photo_folder
 from gradsurgery_integrations.scenes.sfm.progress import Tracker
+from gradsurgery_integrations.scenes.sfm.triangulation import with_all_points
 
 _FEWEST_PHOTOS = 3
+
+
+class ReconstructionError(ValueError):
+    """The photos are too few, or match too little, to give poses."""
 
 
 def photos_to_scene(
@@ -31,7 +36,7 @@ def photos_to_scene(
     photos = read_photo_folder(root)
     if len(photos.names) < _FEWEST_PHOTOS:
         found = f"{len(photos.names)} photos, where {_FEWEST_PHOTOS} are needed to compute poses."
-        raise ValueError(" ".join([f"It has {found}", *photos.notes]))
+        raise ReconstructionError(" ".join([f"It has {found}", *photos.notes]))
     digests = source_fingerprints(photos.sources)
     key = fingerprint(np.array([*photos.names, digests["photos"], digests["masks"]]))
     with kept(folder, f"poses-{key}", partial(_map, photos, progress)) as result:
@@ -60,10 +65,11 @@ def _map(photos: PhotoFolder, progress: Tracker, scratch: Path, result: Path) ->
         )
     ranked = sorted(models.values(), key=lambda model: -model.num_reg_images())
     if not ranked or ranked[0].num_reg_images() < _FEWEST_PHOTOS:
-        raise ValueError(
+        raise ReconstructionError(
             f"Structure from motion could not place its {total} photos: they must be sharp, "
             "overlap by half or more, and be taken from different spots."
         )
+    ranked[0] = with_all_points(ranked[0], features)
     for number, model in enumerate(ranked):
         for image_id, image in model.images.items():
             image.name = photos.names[image_id - 1]

@@ -88,18 +88,24 @@ def _triangulate(
         world_to_camera = pycolmap.Rigid3d(np.linalg.inv(pose)[:3])
         model.add_image_with_trivial_frame(blank_image(index, camera), world_to_camera)
     features = Features(scratch, progress)
-    features.extract(sources, cameras, faint=True)  # splats gain from every further point
+    features.extract(sources, cameras, faint=True)
     features.match(pairs_by_pose(poses))
+    with progress("Triangulating", 1, "model") as report:
+        with_all_points(model, features).write_binary(result)
+        report(1)
+
+
+def with_all_points(model: pycolmap.Reconstruction, features: Features) -> pycolmap.Reconstruction:
+    """The model's cameras, with a point for every match that fits them: splats gain from each."""
     # One thread, so that the same photos give the same points.
     options = pycolmap.IncrementalPipelineOptions(num_threads=1, random_seed=0)
     options.triangulation.ignore_two_view_tracks = False
-    with progress("Triangulating", 1, "model") as report:
-        model = pycolmap.triangulate_points(
-            model, features.database, features.images, result, options=options
-        )
-        _drop_doubtful_points(model)
-        model.write_binary(result)
-        report(1)
+    scratch = features.database.parent
+    model = pycolmap.triangulate_points(
+        model, features.database, features.images, scratch, options=options
+    )
+    _drop_doubtful_points(model)
+    return model
 
 
 def _drop_doubtful_points(model: pycolmap.Reconstruction) -> None:
