@@ -1,6 +1,7 @@
 """`gradsurgery train`."""
 
 import argparse
+import shlex
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from importlib import util
@@ -11,7 +12,7 @@ import tyro
 
 from gradsurgery_integrations.cli.terminal import print_notes, print_table, progress_bar
 from gradsurgery_integrations.cli.view import Address
-from gradsurgery_integrations.runs.report.tables import score_table
+from gradsurgery_integrations.runs.report.tables import file_score, score_table
 from gradsurgery_integrations.training.recipes import RECIPES, Recipe, named_recipe
 from gradsurgery_integrations.training.settings import Budget, DataOptions, Settings
 
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class TrainCommand:
-    """Train Gaussian splats. Writes splats.ply, metrics.json, report.html and test renders."""
+    """Train Gaussian splats. Writes splats.ply, splats.spz, metrics.json and report.html."""
 
     scene: tyro.conf.Positional[Path]
     """A COLMAP or transforms.json scene, or a folder of photos without poses."""
@@ -82,12 +83,12 @@ class TrainCommand:
             print_table(score_table(metrics))
         print(f"{metrics['gaussians']:,} Gaussians, {metrics['seconds']:.1f} s of training.")
         for name, scores in metrics["plys"].items():
-            psnr = scores["psnr"]
-            score = "" if psnr is None else f" ({psnr:.2f} dB over all scored views)"
-            print(f"Splats: {self.out / name}{score}")
+            score = file_score(scores)
+            print(f"Splats: {self.out / name}" + (score and f" ({score})"))
         if "spz" in metrics:
             print(f"To share: {self.out / SPZ}")
         print(f"Report: {self.out / folder.REPORT}")
+        print(f"To look at it: gradsurgery view {shlex.quote(str(self.out))}")
         if any(origin := metrics["ply_origin"]):
             print(f"The scene is georeferenced: add {origin} to the splats for its coordinates.")
 

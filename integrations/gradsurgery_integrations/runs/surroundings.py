@@ -11,7 +11,7 @@ from torch import Tensor
 from gradsurgery_integrations.cameras.geometry.arrays import Floats
 from gradsurgery_integrations.cameras.geometry.capture import read_capture
 from gradsurgery_integrations.cameras.geometry.distance import log_depths
-from gradsurgery_integrations.cameras.geometry.vertical import estimate_up
+from gradsurgery_integrations.runs.sharing.placement import up_direction
 from gradsurgery_integrations.scenes import View
 from gradsurgery_integrations.training.backbones.camera import Camera
 from gradsurgery_integrations.training.backbones.protocol import Backbone
@@ -27,7 +27,7 @@ class Surroundings:
     def __init__(self, capture: Capture) -> None:
         self.capture, self.poses = capture, capture.scene.poses
         geometry = read_capture(self.poses, capture.scene.depths, capture.scene.points)
-        self.up = estimate_up(geometry) if capture.regimes.up is None else capture.regimes.up
+        self.up = up_direction(capture)
         logs = log_depths(geometry)
         unknown = np.full(len(self.poses), capture.frame.radius)
         self.depths: Floats = unknown if logs is None else np.exp(logs)

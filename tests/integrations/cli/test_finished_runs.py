@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from scipy.spatial.transform import Rotation
 
 from gradsurgery_integrations.cli import main
 from gradsurgery_integrations.training import perceptual
@@ -192,3 +193,29 @@ def test_a_start_keeps_its_gaussians_and_gains_those_of_new_ground(
     monkeypatch.setattr("gradsurgery_integrations.training.settings.DEFAULT_CAPS", {"cpu": 100})
     assert train(scene, tmp_path / "same", *flags) == 0
     assert metrics_in(tmp_path / "same")["gaussians"] == trained
+
+
+def test_a_start_follows_its_photos_into_new_coordinates(run, tmp_path, caplog):
+    scene = write_scene(tmp_path / "scene", sizes=((48, 32),), unit=3.0, origin=11.0)
+    model, turn = scene / "sparse" / "0", Rotation.from_rotvec([0.4, -1.0, 0.7])
+    images = [line.split() for line in (model / "images.txt").read_text().splitlines() if line]
+    for image in images:
+        rotation = Rotation.from_quat(np.roll(np.array(image[1:5], float), -1)) * turn.inv()
+        image[1:5] = np.roll(rotation.as_quat(), 1)
+    points = np.loadtxt(model / "points3D.txt")
+    points[:, 1:4] = turn.apply(points[:, 1:4])
+    np.savetxt(model / "points3D.txt", points, "%d %f %f %f %d %d %d %f")
+
+    def start_on(images, out):
+        lines = (" ".join(map(str, image)) + "\n\n" for image in images)
+        (model / "images.txt").write_text("".join(lines))
+        assert train(scene, out, "--renders", 2, "--lr-scale", 1e-6, "--start-from", run) == 0
+
+    start_on(images, tmp_path / "turned")
+    as_file = metrics_in(run)["plys"]["splats.ply"]["psnr"]
+    turned = metrics_in(tmp_path / "turned")["plys"]["splats.ply"]["psnr"]
+    assert turned == pytest.approx(as_file, abs=0.3)
+    assert "by 18 shared photos" in caplog.text
+    assert "too high" not in caplog.text
+    start_on(images[1:], tmp_path / "shifted")  # which holds out other views
+    assert "trained on 3 of the 3 views" in caplog.text

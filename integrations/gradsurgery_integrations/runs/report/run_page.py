@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from gradsurgery_integrations.runs.exports import CAMERAS, PLY, PLY_TO_SPZ, SPZ
 from gradsurgery_integrations.runs.report import charts, tables
 from gradsurgery_integrations.runs.report.page import fill_page
 from gradsurgery_integrations.runs.report.settings_in_words import settings_table
@@ -65,7 +66,13 @@ def _example(trainer: Trainer, index: int, caption: str) -> dict[str, Any]:
 
 def _file_table(metrics: Metrics) -> tables.Rows:
     rows = [["File", "Use"]]
-    for name, scores in metrics.get("plys", {}).items():
-        score = "" if scores["psnr"] is None else f" The file scores {scores['psnr']:.2f} dB."
-        rows.append([name, f"The Gaussians, in the scene's coordinates.{score}"])
+    if "spz" in metrics:
+        score = tables.file_score(metrics["plys"][PLY])
+        whole = "To edit or train on: the whole model, in the scene's coordinates."
+        rows += [
+            [SPZ, "To share, or to open in a web viewer: small, upright and without the sky."],
+            [PLY, f"{whole} It scores {score}." if score else whole],
+            [CAMERAS, f"The cameras of {PLY}, in Inria's layout."],
+            [PLY_TO_SPZ, "The matrix from one model's coordinates to the other's."],
+        ]
     return [*rows, ["metrics.json", "Every score on this page, and each view's."]]

@@ -31,6 +31,7 @@ _TITLES = {
     "long_axis_split": "Splitting across the longest axis",
     "few_view_dropout": "Dropout under 30 views",
     "exposure": "Each photo's exposure fitted",
+    "size_limit": "Gaussians kept small near the cameras",
     "prune_large": "Large Gaussians pruned",
     "sh_degree": "Degree of the spherical harmonics",
     "downscale": "Photos shrunk by a factor of",

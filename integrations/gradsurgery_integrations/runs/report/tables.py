@@ -27,6 +27,17 @@ def score_table(metrics: dict[str, Any]) -> Rows:
     return rows
 
 
+def file_score(scores: dict[str, Any]) -> str:
+    """A PLY's own score, in words. Empty if no view was held out."""
+    if scores["psnr"] is None:
+        return ""
+    alone = f"{scores['psnr']:.2f} dB over all scored views"
+    if "with_exposure" not in scores:
+        return alone
+    exposed = scores["with_exposure"]["psnr"]
+    return f"{alone} at its one exposure, {exposed:.2f} dB at each view's own"
+
+
 def variance_table(split: dict[str, Any]) -> Rows:
     names = {"one_view": "One view", "random_pair": "Random pair", "balanced_pair": "Balanced pair"}
     return [

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from statistics import fmean
 
@@ -22,8 +21,7 @@ def verdict(rule: Rule, metrics: Metrics) -> str:
     if rule.name in _PLAIN_RULES:
         ran += f" and the plain {rule.name} of their gradients, without surgery."
         return f"{ran} {variance['verdict']}" if variance else ran
-    summary = (inspect.getdoc(rule) or "").partition("\n")[0]
-    ran += f" under the rule {rule.name}. {summary}"
+    ran += f" under the rule {rule.name}."
     evidence = _conflicts(metrics) if rule.keeps("linear_when_aligned") else _lengths(metrics)
     flag = "gradsurgery compare SCENE --recipes RECIPE RECIPE:rule=sum"
     return f"{ran} {evidence} One run cannot show what the rule gained: {flag} measures that."
@@ -42,6 +40,4 @@ def _lengths(metrics: Metrics) -> str:
         return f"{acts}."
     quiet, loud = min(spreads, key=spreads.get), max(spreads, key=spreads.get)
     ratio = math.sqrt(spreads[loud] / spreads[quiet])
-    return (
-        f"{acts}. At the end, gradients spread {ratio:.1f} times as widely in {loud} as in {quiet}."
-    )
+    return f"{acts}. At the end, they vary {ratio:.1f} times as much in {loud} as in {quiet}."

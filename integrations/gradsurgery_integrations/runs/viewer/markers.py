@@ -43,6 +43,7 @@ class Markers:
             fov,
             view.width / view.height,
             scale=size,
+            variant="filled",  # or only the lines would take a click
             thickness=1.5,
             thickness_units="screen",
             color=np.array(to_rgb(color)),

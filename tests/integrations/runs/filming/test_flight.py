@@ -16,7 +16,7 @@ def flight(capture, frames=360):
 
 
 def test_the_flight_comes_down_from_the_air_to_the_street_without_a_jolt(tmp_path):
-    write_city(tmp_path, width=20, height=14)
+    write_city(tmp_path, width=20, height=14, aerial_views=60, street_views=30)
     capture = load(tmp_path)
     poses, up = flight(capture)
     heights, real = poses[:, :3, 3] @ up, capture.scene.poses[:, :3, 3] @ up

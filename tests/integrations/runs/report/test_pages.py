@@ -52,8 +52,8 @@ def test_the_run_page_is_whole_and_users_text_stays_text(capture):
     [
         ("vanilla", "one view per step, so no rule ran"),
         ("two_view", "plain sum of their gradients, without surgery"),
-        ("crossgrad", r"rule symmetric\. .* only where they conflict, as \d+%"),
-        ("default", r"rule gradnorm\. .* times as widely"),
+        ("crossgrad", r"rule symmetric\. .*only where they conflict, as \d+%"),
+        ("default", r"rule gradnorm\. .* times as much"),
     ],
 )
 def test_the_verdict_fits_the_rule_that_ran(capture, recipe, expected):
@@ -70,7 +70,9 @@ def test_a_run_that_holds_no_photo_out_has_models_and_a_page_but_no_scores(captu
     metrics = train_to_folder(run, tmp_path)
     assert (metrics["psnr"], metrics["groups"], metrics["views"]) == (None, {}, [])
     assert [name for name in metrics["files"] if name.endswith(".png")] == []
-    assert "nothing is scored" in Page((tmp_path / "report.html").read_text(encoding="utf-8")).text
+    text = Page((tmp_path / "report.html").read_text(encoding="utf-8")).text
+    assert "nothing is scored" in text
+    assert all(name in text for name in metrics["files"] if name != "report.html")
     assert train_to_folder(run, tmp_path, existing="resume")["files"] == metrics["files"]
     with pytest.raises(ValueError, match="needs held-out views"):
         compare(everything, {"one": run.trainer.settings}, tmp_path / "comparison")
