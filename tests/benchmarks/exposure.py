@@ -36,10 +36,11 @@ def main(
     downscale: float = 1,
     gains: bool = False,
     exposure: bool = True,
+    size_limit: bool = True,
     seeds: tuple[int, ...] = (0, 1, 2),
 ):
     original = Capture(scene, DataOptions(downscale=downscale))
-    recipe = replace(RECIPES["default"], exposure=exposure)
+    recipe = replace(RECIPES["default"], exposure=exposure, size_limit=size_limit)
     for seed in seeds:
         with tempfile.TemporaryDirectory() as scratch:
             capture = with_random_gains(original, Path(scratch), seed) if gains else original
