@@ -3,7 +3,7 @@
 import argparse
 import shlex
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from importlib import util
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -53,16 +53,12 @@ class TrainCommand:
 
     @classmethod
     def defaults(cls, arguments: list[str]) -> "TrainCommand":
-        """Read --recipe and --start-from first, because they set the defaults of other flags."""
+        """Read --recipe first, because it sets the defaults of other flags."""
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         parser.add_argument("--recipe", nargs="?", default="default", const="default")
-        parser.add_argument("--start-from", "--start_from", nargs="?")
-        given = parser.parse_known_args(arguments)[0]
-        method = named_recipe(given.recipe)
-        if given.start_from not in (None, "None"):  # large steps would undo what was learnt
-            method = replace(method, boost=False)
+        name = parser.parse_known_args(arguments)[0].recipe
         required: Any = tyro.MISSING
-        return cls(required, required, recipe=given.recipe, method=method)
+        return cls(required, required, recipe=name, method=named_recipe(name))
 
     def run(self) -> None:
         if self.resume and self.overwrite:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import shutil
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any
 
 import torch
 
+from gradsurgery_integrations.runs.alignment import aligned
 from gradsurgery_integrations.runs.checkpoint import read_checkpoint
 from gradsurgery_integrations.runs.folder import CHECKPOINT
 from gradsurgery_integrations.runs.open_options import OpenOptions
@@ -49,11 +52,13 @@ def open_model(path: Path, options: OpenOptions = OpenOptions()) -> Trainer:  # 
     if metrics is not None and ply.name in metrics["plys"]:
         record = _Record(path, ply.parent, metrics["settings"], metrics.get("source", {}))
     capture = _capture(record, options, is_ply=True)
+    is_own = bool(record.settings) and _is_same_scene(capture, record)
+    file = file if is_own else aligned(file, ply, capture)
     trainer = _blank_trainer(capture, Recipe(antialiased=file.antialiased), Budget())
     trainer.backbone = plain_model(file.in_frame_of(capture), trainer.backbone.setup)
     if path.is_dir() and metrics is not None:
         _restore_exposures(trainer, metrics["views"])
-    if not record.settings or not _is_same_scene(capture, record):
+    if not is_own:
         warn_unless_alike(trainer, path)
     return trainer
 
@@ -99,11 +104,14 @@ def _capture(record: _Record, options: OpenOptions, *, is_ply: bool = False) -> 
     data = data.as_started(saved) if saved else data
     given = {name: value for name, value in vars(options).items() if value is not None}
     data = replace(data, **_fields_of(DataOptions, given))
-    capture = Capture(scene, data, sfm if saved and sfm.is_dir() else None)
+    with tempfile.TemporaryDirectory() as copy:  # or a changed scene would add to the run's folder
+        if saved and sfm.is_dir():
+            shutil.copytree(sfm, copy, dirs_exist_ok=True)
+        capture = Capture(scene, data, Path(copy))
     if not saved:
         return capture
     if not _is_same_scene(capture, record):
-        if is_ply:  # which is in the scene's coordinates, and needs no more of it
+        if is_ply:  # which does not depend on the training frame
             return capture
         raise ValueError(
             f"{record.path} was trained on other cameras or points than those of {scene}: "

@@ -11,7 +11,8 @@ from gradsurgery_integrations.training.backbones import parts
 from gradsurgery_integrations.training.backbones.protocol import Backbone
 from gradsurgery_integrations.training.backbones.vanilla import Vanilla
 
-_UNCOVERED = 3.0  # times a point's distance to its neighbours
+_UNCOVERED = 2.0  # times a point's distance to its neighbours
+_GROWTH = 4  # room for each new Gaussian to densify into
 _MOST_REPLACED = 0.25  # of the cap
 
 
@@ -30,6 +31,7 @@ def adopt(model: Backbone, splats: Mapping[str, Tensor]) -> None:
     gaps /= parts.neighbour_distances(seeds["means"])
     room = max(setup.max_gaussians - len(given["means"]), int(_MOST_REPLACED * setup.max_gaussians))
     added = parts.strongest(gaps, room) & (gaps > _UNCOVERED)
-    kept = parts.strongest(given["opacities"], setup.max_gaussians - int(added.sum()))
+    freed = min(_GROWTH * int(added.sum()), room)
+    kept = parts.strongest(given["opacities"], setup.max_gaussians - freed)
     joined = {name: torch.cat([given[name][kept], seeds[name][added]]) for name in seeds}
     parts.replace_parameters(model.params, model.optimizers, joined)

@@ -63,7 +63,7 @@ class Trainer:
         capture, recipe = self.capture, self.settings.recipe
         cap = self.settings.budget.cap(capture.device.type)
         cameras = [capture.cameras[index] for index in capture.train]
-        extras = extra_seeds(capture, recipe, cap) if self.settings.start is None else ()
+        extras = extra_seeds(capture, recipe, cap)
         points, colors = initial_points(capture, cap - sum(len(seeds.points) for seeds in extras))
         held_out = tuple(capture.cameras[index] for index in capture.scored)
         return Setup(points, colors, cameras, recipe, self.schedule, cap, extras, held_out)

@@ -182,7 +182,7 @@ def test_a_start_keeps_its_gaussians_and_gains_those_of_new_ground(
     run, scene, tmp_path, monkeypatch
 ):
     trained = len(read_ply(run / "splats.ply"))
-    flags = ["--renders", 2, "--start-from", run / "splats.ply"]
+    flags = ["--renders", 2, "--start-from", run / "splats.ply", "--no-backdrop", "--no-fill-gaps"]
     wider = shutil.copytree(scene, tmp_path / "wider")
     with (wider / "sparse/0/points3D.txt").open("a") as points:
         points.writelines(f"{900 + i} {9 + i / 20} 0 0 9 9 9 0.1\n" for i in range(30))

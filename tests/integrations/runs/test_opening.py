@@ -114,10 +114,13 @@ def test_another_trainers_ply_opens_in_map_coordinates(run, tmp_path, encoding):
 
 
 def test_a_moved_or_wrong_scene_is_named(run, tmp_path, caplog):
-    scene = write_scene(tmp_path / "scene", origin=50.0)
+    scene = write_scene(tmp_path / "scene", sizes=((48, 32),), origin=50.0)
     with pytest.raises(ValueError, match="trained on other cameras or points"):
         open_model(run, OpenOptions(scene))
-    open_model(trained_ply(run), OpenOptions(scene))
+    as_file = stored(run)["plys"]["splats.ply"]["psnr"]
+    assert np.mean(scores_of(run / "splats.ply", scene=scene)) == pytest.approx(as_file, abs=0.3)
+    assert "looks like none" not in caplog.text
+    open_model(Path(shutil.copy(run / "splats.ply", tmp_path)), OpenOptions(scene))
     assert "looks like none of the photos" in caplog.text
 
     metrics = train_to_folder(short_run(load(scene), renders=2), tmp_path / "run")
