@@ -63,8 +63,8 @@ class ReconciledTrainer(Trainer):  # type: ignore[misc,unused-ignore]
         if isinstance(self.optimizer, ReconciledOptimizer):
             raise ValueError("ReconciledTrainer wraps the optimizer itself. Pass the inner one.")
         check_setup(self)
-        self._train_means = LossMeans(finite_only=self.args.logging_nan_inf_filter)
-        self._eval_means = LossMeans(finite_only=self.args.logging_nan_inf_filter)
+        self._train_means: LossMeans = LossMeans(finite_only=self.args.logging_nan_inf_filter)
+        self._eval_means: LossMeans = LossMeans(finite_only=self.args.logging_nan_inf_filter)
 
     # For users
 

@@ -12,7 +12,7 @@ from gradsurgery_integrations.cameras.geometry.capture import read_capture
 from gradsurgery_integrations.cameras.geometry.vertical import estimate_up, principal_axes
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
-_COLORS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+COLORS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MAX_DOTS = 5000
 _MAX_SIGHT_LINES = 400
 
@@ -58,7 +58,7 @@ def _level_frame(positions: Floats, up: Floats) -> Floats:
 
 def _draw(axes: Axes, regimes: Regimes, positions: Floats, sight: Floats | None) -> None:
     for i, members in enumerate(regimes.groups.values()):
-        color = _COLORS[i % len(_COLORS)]
+        color = COLORS[i % len(_COLORS)]
         layer = 3 - len(members) / len(positions)  # small regimes lie on top
         dots = positions[members[sample_indices(len(members), _MAX_DOTS)]]
         axes.scatter(dots[:, 0], dots[:, 1], s=12, color=color, linewidths=0, zorder=layer)

@@ -10,7 +10,7 @@ from matplotlib.colors import to_rgb
 from torch import Tensor
 
 from gradsurgery_integrations.cameras import Regimes
-from gradsurgery_integrations.scene_regimes.plot import _COLORS
+from gradsurgery_integrations.scene_regimes.plot import COLORS
 from gradsurgery_integrations.training.backbones.fitting import plain_model
 from gradsurgery_integrations.training.backbones.parts import color_to_sh0
 from gradsurgery_integrations.training.backbones.vanilla import Vanilla
@@ -23,7 +23,7 @@ _FULL_CONFLICT = 0.5
 
 def regime_color(label: int) -> str:
     """As in the plot of the cameras."""
-    return _COLORS[label % len(_COLORS)]
+    return COLORS[label % len(_COLORS)]
 
 
 def painted(pull: Pull, regimes: Regimes, colouring: str) -> Vanilla:
