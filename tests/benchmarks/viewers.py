@@ -67,7 +67,7 @@ def check_ply(ply, run, modules):
         changes[name] = scores(torch.tensor(np.array(each)) / 255 for each in pictures) - ours
     print(f"  splats.ply: {ours.mean():.2f} dB over {len(views)} test views")
     for name, change in changes.items():
-        print(f"  {name:>13}: {change.mean():+.2f} on average, {change.min():+.2f} at worst")
+        print(f"  {name:>13}: {change.mean():+.3f} on average, {change.min():+.2f} at worst")
     return changes["playcanvas"].mean() >= -MEAN_LOSS and changes["playcanvas"].min() >= -WORST_LOSS
 
 

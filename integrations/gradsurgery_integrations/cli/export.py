@@ -1,7 +1,6 @@
 """`gradsurgery export`."""
 
 import argparse
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -40,11 +39,15 @@ class ExportCommand:
         return cls(required, required, upright=to_share, sky=not to_share)
 
     def run(self) -> None:
-        self._check_out()
+        if self.out.suffix.lower() not in (".ply", ".spz"):
+            raise ValueError(f"--out must end in .ply or .spz, got {self.out}")
+        from gradsurgery_integrations.runs.filming.output import refuse_existing
         from gradsurgery_integrations.runs.opening import open_model
         from gradsurgery_integrations.runs.sharing.refitting import refit
         from gradsurgery_integrations.runs.sharing.splat_writing import write_splats
 
+        refuse_existing([self.out], self.overwrite)
+        require_folder(self.out.parent)
         trainer = open_model(self.model, self.source)
         model, capture = trainer.backbone, trainer.capture
         if self.refit and model.setup.recipe.antialiased:
@@ -58,12 +61,3 @@ class ExportCommand:
             print(f"The matrix from the scene to the file: {matrix.tolist()}")
         if any(origin := capture.scene.origin.tolist()):
             print(f"The scene is georeferenced: its coordinates are counted from {origin}.")
-
-    def _check_out(self) -> None:
-        if self.out.suffix.lower() not in (".ply", ".spz"):
-            raise ValueError(f"--out must end in .ply or .spz, got {self.out}")
-        if self.out.is_dir():
-            raise IsADirectoryError(f"{self.out} is a folder, where a file's name is expected")
-        if os.path.lexists(self.out) and not self.overwrite:
-            raise FileExistsError(f"{self.out} exists: pass --overwrite, or choose another --out")
-        require_folder(self.out.parent)
