@@ -58,7 +58,7 @@ def _level_frame(positions: Floats, up: Floats) -> Floats:
 
 def _draw(axes: Axes, regimes: Regimes, positions: Floats, sight: Floats | None) -> None:
     for i, members in enumerate(regimes.groups.values()):
-        color = COLORS[i % len(_COLORS)]
+        color = COLORS[i % len(COLORS)]
         layer = 3 - len(members) / len(positions)  # small regimes lie on top
         dots = positions[members[sample_indices(len(members), _MAX_DOTS)]]
         axes.scatter(dots[:, 0], dots[:, 1], s=12, color=color, linewidths=0, zorder=layer)

@@ -23,7 +23,7 @@ _FULL_CONFLICT = 0.5
 
 def regime_color(label: int) -> str:
     """As in the plot of the cameras."""
-    return COLORS[label % len(_COLORS)]
+    return COLORS[label % len(COLORS)]
 
 
 def painted(pull: Pull, regimes: Regimes, colouring: str) -> Vanilla:
