@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gradsurgery_integrations.training.backbones.camera import Camera
 
-_WIDEST = 0.2  # radians. Wider ones outgrow the largest splat that PlayCanvas draws.
+_WIDEST = 0.17  # radians. Wider ones outgrow the largest splat that PlayCanvas draws.
 _AHEAD, _RADIUS = 0.5, 0.6  # of the empty ball before a camera, in near-plane distances
 _PAIRS_AT_ONCE = 2**22
 _GPU_PAIRS_AT_ONCE = 2**26
