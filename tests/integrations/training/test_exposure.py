@@ -41,7 +41,9 @@ def test_random_gains_stay_out_of_the_model(tmp_path):
     trained = [index for index in range(18) if index % 8]
     gains = dict(zip(trained, [0.75, 1 / 0.75, 1] * 5, strict=True))
     capture = load(with_gains(tmp_path, gains))
-    runs = [short_run(capture, recipe, renders=300) for recipe in ("default", WITHOUT)]
+    # With so few Gaussians the size limit costs 2 dB, which would hide what exposure gains.
+    recipes = [replace(recipe, size_limit=False) for recipe in (RECIPES["default"], WITHOUT)]
+    runs = [short_run(capture, recipe, renders=300) for recipe in recipes]
     for run in runs:
         run.finish()
     ours, plain = (score_model(capture, run.trainer.backbone)["psnr"] for run in runs)

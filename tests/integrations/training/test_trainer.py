@@ -162,7 +162,7 @@ def test_extra_seeds_take_at_most_a_quarter_of_the_cap(scene, cap, device):
 
 
 def test_the_backdrop_cannot_grow_around_the_cameras(capture):
-    trainer = short_run(capture, cap=5000).trainer
+    trainer = short_run(capture, replace(RECIPES["default"], size_limit=False), cap=5000).trainer
     params = trainer.backbone.params
     distant = params["means"].norm(dim=1) > 3
     params["scales"].data[distant] = 3.0
