@@ -52,7 +52,8 @@ class Round:
                 f"{needed_by} needs each group's loss, and has none for {missing}. Call "
                 "record_loss(loss) in each turn of grouped(), or pass losses= to reconcile()."
             )
-        losses = [float(self.losses[name]) for name in self.names]
+        given = [self.losses[name] for name in self.names]
+        losses = [float(each.detach() if isinstance(each, Tensor) else each) for each in given]
         self.losses = {**self.losses, **dict(zip(self.names, losses))}  # A GPU is asked once.
         if not signed and any(loss < 0 for loss in losses):
             raise ValueError(f"{needed_by} needs losses that are not negative, found {losses}.")

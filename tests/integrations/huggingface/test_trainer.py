@@ -11,8 +11,8 @@ from transformers import Trainer
 
 from gradsurgery import ReconciledOptimizer
 from gradsurgery_integrations.huggingface import ReconciledTrainer, TaskLosses
+from tests.frameworks.ranks import run_two_ranks
 from tests.integrations.huggingface import tiny_lm
-from tests.integrations.huggingface.ranks import run_two_ranks
 from tests.integrations.huggingface.tiny_lm import (
     TwoLosses,
     arguments,
