@@ -93,7 +93,7 @@ def backward_at_features(
             earlier = earlier if ranks is None else ranks.total_grams(earlier, range(len(tensors)))
         results = work.run(columns, earlier)
         _blend_held(held, work, len(tensors))
-        if settings.refresh.every > 1 and rule is settings.rule:
+        if round.refreshes(rule):
             settings.refresh.learn(work, columns, "features")
         del work, columns
     del pulls, groups, absent  # The trunk's pass is where memory peaks.

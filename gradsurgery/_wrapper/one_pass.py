@@ -82,7 +82,7 @@ def backward_weighted(round: OpenRound, losses: NamedLosses, retain_graph: bool)
     single.run(backward, losses)
     if not round.defer and rule is settings.rule:
         commit_state(rule, step, [*round.earlier, *(p.grad for p in round.parameters)], round.ranks)
-        if settings.refresh.every > 1:
+        if round.refreshes(rule):
             settings.refresh.keep(step.names, list(weights.values()), round.site)
     return True
 
@@ -176,10 +176,7 @@ class SinglePass:
         round = self._round
         if round.defer:
             total = round.held.blended = take_gradients(round.parameters)
-            for name, loss in losses.items():
-                round.held.names[name] = round.held.names.get(name, False) or loss is not None
-                if loss is not None:
-                    round.held.add_loss(name, round.unscaled(loss))
+            round.note_losses(round.held, losses)
         else:
             # Only averaging writes to the result. DDP's may be views of its buckets.
             if round.ranks is None:

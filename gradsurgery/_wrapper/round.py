@@ -96,6 +96,10 @@ class OpenRound:
         """The rule, or its stand-in between refreshes."""
         return self.settings.refresh.rule_for(self.settings.rule, names, at or self.site)
 
+    def refreshes(self, rule: Rule) -> bool:
+        """Whether the weights that this rule finds are kept for the next rounds."""
+        return self.settings.refresh.every > 1 and rule is self.settings.rule
+
     @property
     def site(self) -> str:
         """Where the rule is applied. Weights and heads found elsewhere are of no use."""
@@ -182,16 +186,11 @@ class OpenRound:
         return total.result(factor, heads_apart=isinstance(rule, Reused))
 
     def settle(self, added: Mapping[Hashable, Tensor | None], *, locally: bool = False) -> Round:
-        """The step so far, with the losses `added`, as the rule will see it on every rank.
-
-        A loss of None is a constant one.
-        """
-        names, losses = dict(self.held.names), dict(self.held.losses)
-        for name, loss in added.items():
-            names[name] = names.get(name, False) or loss is not None
-            if loss is not None:
-                value = self.unscaled(loss)
-                losses[name] = losses[name] + value if name in losses else value
+        """The step so far, with the losses `added`, as the rule will see it on every rank."""
+        step = Held(self.parameters)  # A copy, so that a refused round leaves no trace.
+        step.names, step.losses = dict(self.held.names), dict(self.held.losses)
+        self.note_losses(step, added)
+        names, losses = step.names, step.losses
         if self.ranks is not None and not locally:
             rule, refresh = self.settings.rule, self.settings.refresh
             setup = rule.name, rule.options, self.settings.scope, sorted(self.excluded)
@@ -199,6 +198,13 @@ class OpenRound:
             self.ranks.agree(names, losses, (setup, course))
         taking_part = [name for name, present in names.items() if present]
         return Round(taking_part, losses, self.loss_scale, list(names))
+
+    def note_losses(self, held: Held, losses: Mapping[Hashable, Tensor | None]) -> None:
+        """A loss of None is a constant one."""
+        for name, loss in losses.items():
+            held.names[name] = held.names.get(name, False) or loss is not None
+            if loss is not None:
+                held.add_loss(name, self.unscaled(loss))
 
     def unscaled(self, loss: Tensor) -> Tensor:
         value = loss.detach().reshape(()) if loss.dim() else loss.detach()
@@ -241,7 +247,7 @@ class OpenRound:
         )
         columns: list[Gradients] = list(zip(*groups))
         results = work.run(columns)
-        if settings.refresh.every > 1 and rule is settings.rule:
+        if self.refreshes(rule):
             settings.refresh.learn(work, columns, self.site)
         if held.blended is not None:
             if weighs_losses(rule, settings.scope):

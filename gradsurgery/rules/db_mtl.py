@@ -23,10 +23,7 @@ class DBMTL(GramRule):
     paper = "Lin et al. 2023, arXiv:2308.12029"
     output_scale = "sum"
     promises = ("scale_equivariant", "permutation_invariant")
-
-    @property
-    def minds_scaled_losses(self) -> bool:
-        return True
+    minds_scaled_losses = True
 
     def weigh(self, gram: Tensor, groups: Groups) -> Tensor:
         groups.round.loss_values(self.name)

@@ -26,6 +26,7 @@ class DWA(LossRule):
     paper = "Liu et al. 2019, arXiv:1803.10704"
     output_scale = "sum"
     promises = ("scale_equivariant", "permutation_invariant")
+    minds_scaled_losses = True
     weighs_ahead = True
 
     temperature: float = 2.0
@@ -34,10 +35,6 @@ class DWA(LossRule):
     def __post_init__(self) -> None:
         self._expect(0 < self.temperature < math.inf, "temperature", "to be positive")
         self._expect(isinstance(self.window, int) and self.window > 0, "window", "to be 1 or more")
-
-    @property
-    def minds_scaled_losses(self) -> bool:
-        return True
 
     def begin(self, round: Round) -> None:
         for name, loss in zip(round.names, round.loss_values(self.name)):

@@ -32,6 +32,7 @@ class FAMO(LossRule):
     paper = "Liu et al. 2023, arXiv:2306.03792"
     output_scale = "mean"
     promises = ("scale_equivariant", "permutation_invariant")
+    minds_scaled_losses = True
 
     lr: float = 0.025
     gamma: float = 0.01
@@ -42,10 +43,6 @@ class FAMO(LossRule):
         self._expect(0 <= self.gamma < math.inf, "gamma", "to be zero or more")
         if self.min_losses is not None:
             self.min_losses = checked_per_group(self.min_losses, "min_losses", positive=False)
-
-    @property
-    def minds_scaled_losses(self) -> bool:
-        return True
 
     def waived(self) -> tuple[Promise, ...]:
         return () if self.min_losses is None else ("permutation_invariant",)

@@ -31,6 +31,7 @@ class STCH(LossRule):
     formula = "∇ μ log Σ exp(λᵢ (Lᵢ − zᵢ) / μ)"
     paper = "Lin et al. 2024, arXiv:2402.19078"
     promises = ("scale_equivariant", "permutation_invariant")
+    minds_scaled_losses = True
 
     mu: float = 1.0
     preference: PerGroup | None = None
@@ -50,10 +51,6 @@ class STCH(LossRule):
             self.preference = checked_per_group(self.preference, "preference", positive=True)
         if self.ideal is not None:
             self.ideal = checked_per_group(self.ideal, "ideal", positive=False)
-
-    @property
-    def minds_scaled_losses(self) -> bool:
-        return True
 
     def waived(self) -> tuple[Promise, ...]:
         return () if self.preference is None and self.ideal is None else ("permutation_invariant",)

@@ -27,6 +27,7 @@ class Uncertainty(LossRule):
     formula = "∇ Σ (Lᵢ exp(−sᵢ) + sᵢ) / 2, with sᵢ learnt"
     paper = "Kendall et al. 2018, arXiv:1705.07115"
     promises = ("scale_equivariant", "permutation_invariant")
+    minds_scaled_losses = True
     weighs_ahead = True
 
     lr: float = 0.025
@@ -35,10 +36,6 @@ class Uncertainty(LossRule):
     def __post_init__(self) -> None:
         self._expect(0 <= self.lr < math.inf, "lr", "to be zero or more")
         self._expect(abs(self.initial) <= 80, "initial", "to be from -80 to 80")
-
-    @property
-    def minds_scaled_losses(self) -> bool:
-        return True
 
     def begin(self, round: Round) -> None:
         losses = round.loss_values(self.name)

@@ -8,7 +8,7 @@ from typing import Any
 import tyro
 
 from gradsurgery_integrations.runs.open_options import OpenOptions
-from gradsurgery_integrations.runs.storage import require_folder
+from gradsurgery_integrations.runs.storage import refuse_existing, require_folder
 
 
 @dataclass
@@ -41,7 +41,6 @@ class ExportCommand:
     def run(self) -> None:
         if self.out.suffix.lower() not in (".ply", ".spz"):
             raise ValueError(f"--out must end in .ply or .spz, got {self.out}")
-        from gradsurgery_integrations.runs.filming.output import refuse_existing
         from gradsurgery_integrations.runs.opening import open_model
         from gradsurgery_integrations.runs.sharing.refitting import refit
         from gradsurgery_integrations.runs.sharing.splat_writing import write_splats

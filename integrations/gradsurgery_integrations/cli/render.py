@@ -9,7 +9,7 @@ import tyro
 from gradsurgery_integrations.cli import printable, require_modules
 from gradsurgery_integrations.cli.terminal import progress_bar
 from gradsurgery_integrations.runs.open_options import OpenOptions
-from gradsurgery_integrations.runs.storage import require_folder
+from gradsurgery_integrations.runs.storage import refuse_existing, require_folder
 from gradsurgery_integrations.training.recipes import require
 
 _OTHER_MEDIA = (".avi", ".exr", ".gif", ".jpeg", ".jpg", ".mkv", ".mov", ".webm", ".webp")
@@ -47,7 +47,7 @@ class RenderCommand:
 
         is_file = kind in (".mp4", ".png")
         require_folder(self.out.parent if is_file else self.out)
-        output.refuse_existing([self.out] if is_file else [], self.overwrite)
+        refuse_existing([self.out] if is_file else [], self.overwrite)
         if kind == ".mp4":
             require_modules("A video", ["av"])
         trainer = open_model(self.model, self.source)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -67,3 +67,11 @@ def require_folder(path: Path) -> None:
         raise FileExistsError(f"{existing} is a file, where a folder for the results is expected")
     if not os.access(existing, os.W_OK):
         raise PermissionError(f"cannot write results in {existing}")
+
+
+def refuse_existing(paths: Iterable[Path], overwrite: bool) -> None:
+    for path in paths:
+        if path.is_dir():
+            raise IsADirectoryError(f"{path} is a folder: choose another --out")
+        if os.path.lexists(path) and not overwrite:
+            raise FileExistsError(f"{path} exists: pass --overwrite, or choose another --out")

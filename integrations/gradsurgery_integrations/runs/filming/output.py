@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from PIL.Image import Image
@@ -12,7 +11,7 @@ from gradsurgery_integrations.runs.exports import render_name
 from gradsurgery_integrations.runs.filming.flight import fly
 from gradsurgery_integrations.runs.filming.route import find_route
 from gradsurgery_integrations.runs.filming.shots import choose_views
-from gradsurgery_integrations.runs.storage import atomic
+from gradsurgery_integrations.runs.storage import atomic, refuse_existing
 from gradsurgery_integrations.runs.surroundings import Surroundings, resized
 from gradsurgery_integrations.scenes import View
 from gradsurgery_integrations.scenes.sfm import Tracker
@@ -88,11 +87,3 @@ def photograph(
                 to_image(image).save(file, "PNG")
             on_picture(done)
     return paths
-
-
-def refuse_existing(paths: Iterable[Path], overwrite: bool) -> None:
-    for path in paths:
-        if path.is_dir():
-            raise IsADirectoryError(f"{path} is a folder: choose another --out")
-        if os.path.lexists(path) and not overwrite:
-            raise FileExistsError(f"{path} exists: pass --overwrite, or choose another --out")
