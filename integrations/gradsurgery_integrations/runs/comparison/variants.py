@@ -28,7 +28,7 @@ PRESETS = {
         "crossgrad:pairing=random",
         "crossgrad:pairing=active",
         "crossgrad:rule=sum",
-        "crossgrad:rule=gradnorm",
+        "crossgrad:rule=gradnorm,rule.alpha=1.5",  # as published for NYUv2
         "crossgrad:rule=cagrad",
         "crossgrad:rule=mgda",
         "crossgrad:rule=confidence_gated",
