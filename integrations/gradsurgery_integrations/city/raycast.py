@@ -16,7 +16,14 @@ from gradsurgery_integrations.city.solids import (
     sphere_span,
     to_unit,
 )
-from gradsurgery_integrations.city.surfaces import HAZE, ground_color, mix, sky_color, solid_color
+from gradsurgery_integrations.city.surfaces import (
+    HAZE,
+    grain,
+    ground_color,
+    mix,
+    sky_color,
+    solid_color,
+)
 
 RAYS = 3  # along each side of a pixel
 SUN = (0.48, -0.36, 0.80)
@@ -27,8 +34,14 @@ _GROUND, _SKY = -1, -2
 class RayCaster:
     """A renderer that tests each ray only against the solids whose outline covers it."""
 
-    def __init__(self, solids: NDArray[np.void], ground: NDArray[np.uint8], horizon: Vector):
-        self._corners = corners(solids)
+    def __init__(
+        self,
+        solids: NDArray[np.void],
+        ground: NDArray[np.uint8],
+        horizon: Vector,
+        texture: bool = True,
+    ) -> None:
+        self._corners, self._texture = corners(solids), texture
         radii = (float(horizon[0]), float(horizon[1]), float(horizon[2]))
         self._world = (solids, ground, radii, *_shadow_cells(self._corners, horizon))
 
@@ -41,7 +54,8 @@ class RayCaster:
         right, down = right / (camera.focal * RAYS), down / (camera.focal * RAYS)
         first = forward - right * (shape[1] - 1) / 2 - down * (shape[0] - 1) / 2
         rays = tuple(tuple(v.tolist()) for v in (camera.position, first, right, down))
-        _cast(*self._world, rays, self._outlines(camera), depths, hits, colors)
+        spread = 1 / (camera.focal * RAYS) if self._texture else np.inf
+        _cast(*self._world, rays, spread, self._outlines(camera), depths, hits, colors)
         pixels = (colors * (255 / RAYS**2)).round().clip(0, 255).astype(np.uint8)
         return pixels, depths[RAYS // 2 :: RAYS, RAYS // 2 :: RAYS].astype(np.float32)
 
@@ -147,6 +161,7 @@ def _cast(
     spans: Any,
     casters: Any,
     rays: Any,
+    spread: float,
     outlines: Any,
     depths: Any,
     hits: Any,
@@ -165,6 +180,7 @@ def _cast(
                 else:
                     normal = normal_at(solids[hit], to_unit(solids[hit], point))
                     color = solid_color(solids[hit], point, normal)
+                color = _along((0.0, 0.0, 0.0), color, grain(point, spread * depths[row, column]))
                 sun = normal[0] * SUN[0] + normal[1] * SUN[1] + normal[2] * SUN[2]
                 is_lit = sun > 0 and _is_sunlit(solids, spans, casters, _along(point, normal, 1e-3))
                 # Haze depends on the place alone, so that every view agrees on a point's colour.

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from gradsurgery_integrations.city.camera_paths import Pinhole
 
-POINTS = 6000
+FEWEST_POINTS = 6000
+PIXELS_PER_POINT = 770
 TRACK_LENGTH = 10
 NOISE_IN_PIXELS = 0.25
 
@@ -26,7 +27,10 @@ class Snapshot:
 def build_model(snapshots: Sequence[Snapshot], rng: np.random.Generator) -> pycolmap.Reconstruction:
     # Near views resolve more detail, so they find more of the features.
     shares = np.array([float(np.median(snapshot.depths)) ** -0.4 for snapshot in snapshots])
-    counts = np.ceil(POINTS * shares / shares.sum()).astype(int)
+    pixels = sum(snapshot.depths.size for snapshot in snapshots)
+    counts = np.ceil(max(FEWEST_POINTS, pixels // PIXELS_PER_POINT) * shares / shares.sum()).astype(
+        int
+    )
     found = [
         _features(snapshot, count, rng) for snapshot, count in zip(snapshots, counts, strict=True)
     ]

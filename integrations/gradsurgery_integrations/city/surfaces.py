@@ -19,6 +19,7 @@ from gradsurgery_integrations.city.solids import (
 
 STOREY = 3.2
 TEXELS_PER_METRE = 8
+_BRICK, _COURSE, _GRAIN = 0.12, 0.08, 0.1
 HAZE = (0.80, 0.86, 0.90)
 _SIGNS = ((0.70, 0.22, 0.20), (0.18, 0.45, 0.38), (0.20, 0.33, 0.58), (0.88, 0.66, 0.22))
 
@@ -48,6 +49,19 @@ def _mottle(x: float, y: float, z: float) -> float:
     """Smooth blotches in -1..1, about half a unit across."""
     first = _wave(x + 0.3 * _wave(0.7 * y + 0.4 * z)) * _wave(0.9 * z + 0.3 * _wave(0.6 * x))
     return 0.6 * first + 0.4 * _wave(0.8 * y + 0.5 * z + 0.35 * _wave(0.45 * x - 0.8 * z))
+
+
+@kernel
+def grain(point: Vector, spacing: float) -> float:
+    """A factor on a surface's colour: bricks and slabs, finer than an aerial view's pixels.
+
+    It fades where rays lie too far apart to average it, at a `spacing` in metres.
+    """
+    course = math.floor(point[2] / _COURSE + 0.37)
+    x = math.floor(point[0] / _BRICK + 0.5 * course + 0.13)
+    y = math.floor(point[1] / _BRICK + 0.5 * course + 0.29)
+    resolved = min(max(2.0 - 4.0 * spacing / _COURSE, 0.0), 1.0)
+    return 1.0 + _GRAIN * resolved * (2.0 * _random(x + 977.0 * course, y * 1.0) - 1.0)
 
 
 @kernel

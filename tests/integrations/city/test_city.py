@@ -114,3 +114,33 @@ def test_interrupted_run_leaves_nothing(tmp_path, monkeypatch):
 def test_bad_options(tmp_path, options, message):
     with pytest.raises(ValueError, match=message):
         write_city(tmp_path, **options)
+
+
+def photos(folder, **options):
+    size = {"width": 240, "height": 168, "aerial_views": 3, "street_views": 3}
+    scene = load_scene(write_city(folder, **size, **options))
+    return np.stack([scene.photo(index).rgb.numpy() for index in range(6)])
+
+
+def test_only_street_views_resolve_the_texture(tmp_path):
+    change = photos(tmp_path / "bricks") - photos(tmp_path / "plain", texture=False)
+    assert change[3:].std() > 0.005 > 10 * change[:3].std()
+    assert abs(change.mean()) < 0.001
+
+
+def test_second_camera_and_auto_exposure(tmp_path):
+    clean, warm = photos(tmp_path / "clean"), photos(tmp_path / "warm", second_camera=True)
+    assert (warm[:3] == clean[:3]).all()
+    assert (warm[3:, ..., 2].mean(axis=(1, 2)) < 0.9 * clean[3:, ..., 2].mean(axis=(1, 2))).all()
+    metered = photos(tmp_path / "metered", auto_exposure=True)
+    before, after = (each[:, 42:126, 60:180].mean(axis=(1, 2, 3)) for each in (clean, metered))
+    assert after.std() < 0.2 * before.std()
+
+
+def test_points_grow_with_the_images(tmp_path, monkeypatch):
+    monkeypatch.setattr("gradsurgery_integrations.city.sparse_model.FEWEST_POINTS", 0)
+    small, large = (
+        len(load_scene(write_city(tmp_path / str(n), width=48 * n, height=32 * n)).points)
+        for n in (1, 2)
+    )
+    assert 2.5 < large / small < 4.5
