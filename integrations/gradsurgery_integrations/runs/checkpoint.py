@@ -19,7 +19,7 @@ CHECKPOINT_VERSION = 2
 Checkpoint = dict[str, Any]
 
 # Options that came after format 1, as its runs had them.
-_FORMAT_1_RECIPE = {"exposure": False, "size_limit": False}
+_FORMAT_1_RECIPE = {"exposure": False, "size_limit": False, "fit_decay": True}
 _FORMAT_1_DATA = {"train_on_all": False}
 
 

@@ -4,6 +4,7 @@ from gradsurgery_integrations.splatting.batches import view_batches
 from gradsurgery_integrations.splatting.dropout import few_view_dropout
 from gradsurgery_integrations.splatting.exposure.table import Exposure
 from gradsurgery_integrations.splatting.inria import StepViews, current_optimizer
+from gradsurgery_integrations.splatting.lengths import to_unit_length
 from gradsurgery_integrations.splatting.long_axis import long_axis_halves, split_long_axis
 from gradsurgery_integrations.splatting.seeding.gaps import fill_gaps
 from gradsurgery_integrations.splatting.seeding.seeds import Seeds
@@ -27,5 +28,6 @@ __all__ = [
     "scale_to_batch",
     "short_run_boost",
     "split_long_axis",
+    "to_unit_length",
     "view_batches",
 ]

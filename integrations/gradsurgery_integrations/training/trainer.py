@@ -146,7 +146,8 @@ class Trainer:
         recipe, progress = self.settings.recipe, self.steps / self.schedule.steps
         factor = recipe.lr_scale * late_decay(progress, recipe.late_decay)
         size = {"steps": self.schedule.steps, "views": len(self.capture.train)}
-        for name, rate in self.backbone.learning_rates(progress).items():
+        decay = self.schedule.decay(self.steps, fitted=recipe.fit_decay)
+        for name, rate in self.backbone.learning_rates(decay).items():
             boost = short_run_boost(name, self.steps, **size) if recipe.boost else 1
             for group in self.backbone.optimizers[name].param_groups:
                 group["lr"] = rate * factor * boost

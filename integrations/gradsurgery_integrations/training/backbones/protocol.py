@@ -68,7 +68,7 @@ class Backbone(Protocol):
         """The count that `max_gaussians` caps."""
 
     def learning_rates(self, progress: float) -> Mapping[str, float]:
-        """The published rate of each optimizer, at a fraction of the run. Recipes scale these."""
+        """The published rate of each optimizer, at a share of its decay. Recipes scale these."""
 
     def render(self, camera: Camera, *, dropout: bool = False) -> Rendering:
         """Render a view and change nothing: evaluation and diagnostics call this too.

@@ -27,6 +27,8 @@ class Recipe:
     """Options of the rule, each as NAME=VALUE."""
     lr_scale: float = 1.0
     """Factor on every learning rate of the backbone."""
+    fit_decay: bool = False
+    """Fit the positions' decay into the run. 3DGS spreads it over 30,000 steps in any run."""
     boost: bool = False
     """Raise the learning rates of a short run, by more the shorter it is."""
     late_decay: float = 1.0
@@ -70,6 +72,7 @@ RECIPES = {
         _CROSSGRAD,
         grouping="auto",
         rule="gradnorm",
+        fit_decay=True,
         boost=True,
         late_decay=0.1,
         antialiased=True,

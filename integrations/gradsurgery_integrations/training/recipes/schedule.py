@@ -42,5 +42,9 @@ class Schedule:
         # Opacities need hundreds of steps to recover from a reset, whatever the budget.
         return self.scaled(3_000, min_renders=3_000)
 
+    def decay(self, step: int, *, fitted: bool) -> float:
+        """The share of the published decay of learning rates that is done."""
+        return step / self.steps if fitted else min(step / STOCK_RENDERS, 1.0)
+
     def sh_degree(self, step: int) -> int:
         return step // self.scaled(1_000)
