@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -28,6 +29,8 @@ _SPLAT_EXTRA = (
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return the exit status. Bad input is one line on stderr."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # It may lack a letter of a file's name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         require_trainer_python()
     except ImportError as error:

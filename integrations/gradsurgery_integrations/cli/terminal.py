@@ -57,9 +57,17 @@ def print_notes(notes: Sequence[str], file: TextIO | None = None) -> None:
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
     """Print rows under the first, as wide as they need to be so that no figure is cut."""
-    header, *body = ([Text(printable(cell)) for cell in row] for row in rows)
+    console = Console(width=10_000)
+    header, *body = ([Text(_spelled_in(console.encoding, cell)) for cell in row] for row in rows)
     columns = [Column(cell, justify="right" if i else "left") for i, cell in enumerate(header)]
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
     for row in body:
         table.add_row(*row)
-    Console(width=10_000).print(table)
+    console.print(table)
+
+
+def _spelled_in(encoding: str, text: str) -> str:
+    """The text as it will be printed, so that columns line up where letters are escaped."""
+    if not encoding.startswith("utf"):
+        text = text.replace("±", "+/-")
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)

@@ -54,7 +54,8 @@ def _labels(path: Path, scene: "Scene", names: list[str]) -> list[str | int]:
 
 def _patterns(grouping: str) -> dict[str, list[str]]:
     patterns: dict[str, list[str]] = {}
-    for item in grouping.split(","):
+    # Bytes that the locale could not decode arrive as surrogates, which no plot can draw.
+    for item in grouping.encode(errors="surrogateescape").decode(errors="replace").split(","):
         regime, _, pattern = (part.strip() for part in item.partition("="))
         if not regime or not pattern:
             raise ValueError(f"expected REGIME=PATTERN in the grouping, found {item!r}")
