@@ -23,7 +23,8 @@ def conflict_rates(trainer: Trainer) -> dict[str, float]:
 
     A pair is two views of different regimes, or any two views where there is one regime.
     """
-    probe = ReconciledOptimizer(trainer.backbone.optimizers, "symmetric", "tensor")
+    optimizers = trainer.backbone.optimizers
+    probe = ReconciledOptimizer(optimizers, "symmetric", "tensor", distributed="local")
     regimes = list(trainer.capture.by_regime(trainer.capture.train).values())
     rates = defaultdict(list)
     with _probing(trainer) as draw:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,12 @@ from gradsurgery import ReconciledOptimizer, make_rule
 from gradsurgery_integrations.cameras import AltitudeBalancedSampler
 from gradsurgery_integrations.losses import photometric_loss
 from gradsurgery_integrations.scenes import Photo
-from gradsurgery_integrations.splatting import Exposure, late_decay, short_run_boost
+from gradsurgery_integrations.splatting import (
+    Exposure,
+    few_view_dropout,
+    late_decay,
+    short_run_boost,
+)
 from gradsurgery_integrations.training.backbones import build_backbone
 from gradsurgery_integrations.training.backbones.protocol import Rendering, Setup
 from gradsurgery_integrations.training.capture import Capture
@@ -26,6 +31,13 @@ from gradsurgery_integrations.training.settings import Settings
 from gradsurgery_integrations.training.start import adopt
 
 _READ_AHEAD = 8  # views
+
+
+class Outcome(NamedTuple):
+    """What a view leaves, besides its gradient and the backbone's statistics."""
+
+    loss: Tensor
+    exposure: Tensor | None = None  # its photo's new entry in the table
 
 
 class Trainer:
@@ -56,7 +68,11 @@ class Trainer:
             adopt(self.backbone, settings.start.splats)
         rule = make_rule(recipe.rule, **recipe.rule_arguments())
         self.optimizer = ReconciledOptimizer(
-            self.backbone.optimizers, rule, recipe.scope, per_row=self.backbone.per_row
+            self.backbone.optimizers,
+            rule,
+            recipe.scope,
+            per_row=self.backbone.per_row,
+            distributed="local",  # ranks exchange whole groups, where the wrapper would average
         )
 
     def _setup(self) -> Setup:
@@ -96,19 +112,40 @@ class Trainer:
         self._set_learning_rates()
         left = self.settings.budget.renders - self.renders
         views = dict(list(next(self.sampler).items())[:left])
-        coming = [*views.values(), *self.sampler.upcoming(_READ_AHEAD)]
-        self.capture.photos.read_ahead(self.capture.train[view] for view in coming)
-        for _, view in self.optimizer.grouped(views):
-            rendering, loss = self.view_loss(self.capture.train[view], learning=True)
-            self.backbone.watch(rendering, self.steps)
-            loss.backward()
-            self.optimizer.record_loss(loss.detach())
-            self.sampler.record_loss(view, loss)
+        self._read_ahead([*views.values(), *self.sampler.upcoming(_READ_AHEAD)])
+        outcomes, fitted = self._backward_each(list(views.values())), {}
+        for (_, view), outcome in zip(self.optimizer.grouped(views), outcomes, strict=True):
+            self.optimizer.record_loss(outcome.loss)
+            self.sampler.record_loss(view, outcome.loss)
+            if outcome.exposure is not None:
+                fitted[view] = outcome.exposure
+        if self.exposure is not None:
+            for view, entry in fitted.items():
+                self.exposure.set_entry(view, entry)
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.backbone.after_step(self.steps)
         self.steps += 1
         self.renders += len(views)
+
+    def _read_ahead(self, views: list[int]) -> None:
+        self.capture.photos.read_ahead(self.capture.train[view] for view in views)
+
+    def _backward_each(self, views: list[int]) -> Iterator[Outcome]:
+        """Put each view's gradient into `.grad` as its outcome is asked for."""
+        return map(self._backward, views)
+
+    def _backward(self, view: int) -> Outcome:
+        """No view depends on the others of its step, so that any rank can take it."""
+        before = self.exposure and self.exposure.entry(view)
+        rendering, loss = self.view_loss(self.capture.train[view], learning=True)
+        self.backbone.watch(rendering, self.steps)
+        loss.backward()
+        if self.exposure is None or before is None:
+            return Outcome(loss.detach())
+        fitted = self.exposure.entry(view)
+        self.exposure.set_entry(view, before)
+        return Outcome(loss.detach(), fitted)
 
     def view_loss(self, index: int, *, learning: bool = False) -> tuple[Rendering, Tensor]:
         """A view's render and loss. Unless it is for `learning`, nothing is changed or hidden."""
@@ -129,6 +166,15 @@ class Trainer:
             image = sparing_background(image, exposed, rendering, photo)
         loss = photometric_loss(image, target, photo.mask)
         return rendering, loss if rendering.penalty is None else loss + rendering.penalty
+
+    def _skip_draws(self, index: int) -> None:
+        """Draw what `view_loss` would in learning from a view, where another rank does that."""
+        capture = self.capture
+        if self.settings.recipe.few_view_dropout:
+            opacities = torch.empty(self.backbone.gaussians, device=capture.device)
+            few_view_dropout(opacities, views=len(capture.train))
+        if capture.scene.sources[index].image.has_alpha and capture.photos[index].alpha is not None:
+            torch.rand(3, device=capture.device)
 
     def correction(self, index: int) -> Tensor | None:
         """A view's exposure: its own if it is trained on, and else predicted from its pose."""

@@ -71,6 +71,14 @@ class Exposure:
             raise ValueError(f"index must be a training photo's, 0 to {len(self._table) - 1}")
         return self._table[int(index)] - self._table.mean(dim=0)
 
+    def entry(self, index: int) -> Tensor:
+        """A copy of what `fit` changes for a training photo, for other processes to take over."""
+        return self._table[int(index)].clone()
+
+    def set_entry(self, index: int, entry: Tensor) -> None:
+        """The inverse of `entry`."""
+        self._table[int(index)], self._borrowing = entry, None
+
     def of_view(self, camera: Any) -> Tensor:
         """The correction for any camera, predicted from the training cameras near it."""
         (pose,) = _checked_poses(poses_of([camera]))

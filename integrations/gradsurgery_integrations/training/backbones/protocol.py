@@ -79,6 +79,12 @@ class Backbone(Protocol):
     def watch(self, rendering: Rendering, step: int) -> None:
         """Note a training view, before its backward pass."""
 
+    def take_sums(self) -> dict[str, Tensor]:
+        """What the watched views would add to the statistics. They are then no longer watched."""
+
+    def add_sums(self, sums: Mapping[str, Tensor]) -> None:
+        """Add the result of `take_sums`, which may be another rank's, before `after_step`."""
+
     def after_step(self, step: int) -> None:
         """Once per step, after the optimizers': add the watched views' statistics, grow, prune."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -91,12 +92,24 @@ class Vanilla:
             rendering.info["means2d"].retain_grad()
             self._watched.append(rendering.info)
 
+    def take_sums(self) -> dict[str, Tensor]:
+        sums: dict[str, Tensor] = {}
+        self._add_watched(sums)
+        return sums
+
+    def add_sums(self, sums: Mapping[str, Tensor]) -> None:
+        for name, values in sums.items():
+            self.statistics[name] = self.statistics.get(name, 0) + values
+
+    def _add_watched(self, sums: dict[str, Any]) -> None:
+        for info in self._watched:
+            self.strategy.add_view(sums, info)
+        self._watched.clear()
+
     def after_step(self, step: int) -> None:
         if self.setup.recipe.backdrop:
             limit_backdrop(self.params["means"], self.params["scales"], extent=1.0)
-        for info in self._watched:
-            self.strategy.add_view(self.statistics, info)
-        self._watched.clear()
+        self._add_watched(self.statistics)
         if step < self.setup.schedule.refine_stop:
             self.strategy.refine(self.params, self.optimizers, self.statistics, step)
         if self._size_limit is not None:

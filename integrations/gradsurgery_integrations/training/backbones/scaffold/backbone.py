@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -75,11 +76,26 @@ class Scaffold:
             rendering.info["means2d"].retain_grad()
             self._watched.append(rendering.info)
 
+    def take_sums(self) -> dict[str, Tensor]:
+        if not self._watched:
+            return {}
+        sums = Statistics.zeros(self.params["anchors"])
+        self._add_watched(sums)
+        return sums._asdict()
+
+    def add_sums(self, sums: Mapping[str, Tensor]) -> None:
+        for name, values in sums.items():
+            getattr(self.statistics, name).add_(values)
+
+    @torch.no_grad()
+    def _add_watched(self, sums: Statistics) -> None:
+        for info in self._watched:
+            sums.add(self.params["anchors"], info)
+        self._watched.clear()
+
     @torch.no_grad()
     def after_step(self, step: int) -> None:
-        for info in self._watched:
-            self.statistics.add(self.params["anchors"], info)
-        self._watched.clear()
+        self._add_watched(self.statistics)
         schedule = self.setup.schedule
         growing = schedule.scaled(1_500) < step < schedule.refine_stop
         if growing and step % schedule.refine_every == 0:
