@@ -23,31 +23,39 @@ _T_QUANTILES = (
 
 @dataclasses.dataclass(frozen=True)
 class VarianceSplit:
-    """Variances are summed over all coordinates."""
+    """The variance within and between groups. Variances are summed over all coordinates."""
 
+    #: The variance of a sample around its group's mean.
     within: float
+    #: The variance of the groups' means.
     between: float
+    #: `within` for each group.
     within_by_group: dict[Hashable, float]
-    #: `between / (within + between)`, and a 95% interval for it.
+    #: `between / (within + between)`.
     between_share: float
+    #: A 95% interval for that, which needs three samples of every group.
     between_share_interval: tuple[float, float]
     #: The predicted variance of the mean of two samples from different groups.
     balanced_pair: float
 
     @property
     def one_view(self) -> float:
+        """The predicted variance of one sample."""
         return self.within + self.between
 
     @property
     def random_pair(self) -> float:
+        """The predicted variance of the mean of two samples drawn at random."""
         return self.one_view / 2
 
     @property
     def groups_matter(self) -> bool:
+        """Whether a tenth of the variance or more lies between groups. The threshold is ours."""
         return self.between_share >= _MATTERS_FROM
 
     @property
     def verdict(self) -> str:
+        """The finding and its interval, as a sentence."""
         low, high = self.between_share_interval
         advice = (
             "Pairing and surgery may matter" if self.groups_matter else "Accumulation is enough"
@@ -62,7 +70,12 @@ class VarianceSplit:
 class VarianceEstimator:
     """Estimates from gradients sampled at fixed parameters whether the groups really differ.
 
-    It keeps one running mean per group, however many samples it is given.
+    Pairing one sample from each group removes only the variance between the groups' means. If that
+    is a small share, two samples help by averaging, however they are paired.
+
+    It keeps one running mean per group and about 4 MB, however many samples it is given. Sample
+    means differ even where groups do not, and that bias is subtracted. The interval is a block
+    jackknife on a 32,749-value random-sign sketch of each sample.
 
     Args:
         sizes: How many items each group has, if samples are drawn from them without repeats.
@@ -118,6 +131,7 @@ class VarianceEstimator:
         return sketch
 
     def result(self) -> VarianceSplit:
+        """The split, from at least two samples of every group."""
         counts = {name: group.count for name, group in self._groups.items()}
         complete = [
             name for name, count in counts.items() if self._sizes and count == self._sizes[name]

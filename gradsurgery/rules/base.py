@@ -24,23 +24,47 @@ if TYPE_CHECKING:
         "sync_free_pair",  # two groups take only element-wise ops, which never wait for a device
     ]
 else:
+    #: The type of a name in `SCOPES`.
     Scope = Promise = str
 
+#: The names of the scopes, from the widest unit to the narrowest.
 SCOPES: tuple[Scope, ...] = ("global", "param_group", "tensor", "row")
 
 
 @dataclasses.dataclass
 class Rule:
-    """A way to reconcile gradients. Subclasses are dataclasses whose fields are the options."""
+    """A way to reconcile gradients. Subclasses are dataclasses whose fields are the options.
+
+    Subclass `GramRule`, `LossRule` or `CoordinateRule`, and name the class with `register_rule`.
+    To keep state, read `self.state` and write with `round.remember(key, number)` in `begin`.
+
+    >>> from gradsurgery import register_rule
+    >>> from gradsurgery.testing import check_rule
+    >>> @register_rule("soft_balance")
+    ... @dataclasses.dataclass
+    ... class SoftBalance(GramRule):
+    ...     promises = ("scale_equivariant", "permutation_invariant")
+    ...     power: float = 0.5
+    ...
+    ...     def weigh(self, gram, groups):
+    ...         norms = gram.diagonal(dim1=-2, dim2=-1).sqrt()
+    ...         return (norms.mean(-1, keepdim=True) / norms) ** self.power
+    >>> check_rule("soft_balance", power=0.3)
+    """
 
     name: ClassVar[str] = ""
     formula: ClassVar[str] = ""
     paper: ClassVar[str] = ""
     cost: ClassVar[str] = "closed form"
+    #: The scope that applies when none is asked for.
     default_scope: ClassVar[Scope] = "global"
+    #: The scopes that the rule accepts.
     scopes: ClassVar[tuple[Scope, ...]] = SCOPES
     #: What K copies of one gradient give: K times it ("sum"), itself ("mean") or neither.
     output_scale: ClassVar[Literal["sum", "mean", "own"]] = "own"
+    #: What `check_rule` holds the rule to: "scale_equivariant", which lets it run under a
+    #: GradScaler without `scaler`, "permutation_invariant", "non_conflicting",
+    #: "non_conflicting_pair", "linear_when_aligned" and "sync_free_pair".
     promises: ClassVar[tuple[Promise, ...]] = ("scale_equivariant",)
     #: Whether the rule keeps state for each unit, and so needs `Groups.unit_names`.
     remembers_units: ClassVar[bool] = False
@@ -53,6 +77,7 @@ class Rule:
 
     @property
     def options(self) -> dict[str, Any]:
+        """The options by name."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     @property
@@ -82,7 +107,12 @@ class Rule:
 
 
 class GramRule(Rule):
-    """A rule whose result is a weighted sum of the gradients."""
+    """A rule whose result is a weighted sum of the gradients.
+
+    It sees float64 Gram matrices whatever the gradients' dtype, and gets every scope, device and
+    fast path. In the built-in rules, gradients within about 1e-7 radians of being dependent count
+    as dependent.
+    """
 
     def weigh(self, gram: Tensor, groups: Groups) -> Tensor:
         """Map float64 Gram matrices (units, K, K) to weights (units, K).
@@ -122,7 +152,20 @@ class CoordinateRule(Rule):
 
 
 class LossRule(GramRule):
-    """A rule that does not look at gradients. It weights the losses, and with them the heads."""
+    """A rule that does not look at gradients. It weights the losses, and with them the heads.
+
+    So it takes one backward pass. Set `minds_scaled_losses` if the weights would change under a
+    loss scale, as these do not:
+
+    >>> from gradsurgery import reconcile, register_rule
+    >>> @register_rule("worst")
+    ... class Worst(LossRule):
+    ...     def loss_weights(self, round):
+    ...         losses = round.loss_values(self.name)
+    ...         return [float(loss == max(losses)) for loss in losses]
+    >>> reconcile(torch.eye(2), "worst", losses=[1, 3])
+    tensor([0., 1.])
+    """
 
     cost = "one backward pass"
     scopes: ClassVar[tuple[Scope, ...]] = ("global",)
@@ -158,6 +201,7 @@ class LinearRule(LossRule):
     weighs_ahead = True
 
     def factor(self, group_count: int) -> float:
+        """What the sum of so many groups is multiplied by."""
         raise NotImplementedError
 
     def loss_weights(self, round: Round) -> list[float]:
@@ -177,6 +221,7 @@ class RandomRule(Rule):
         round.remember("rounds", self.state.get("rounds", 0) + 1)
 
     def generator(self, groups: Groups, device: torch.device) -> torch.Generator:
+        """A generator for this round and batch of units. The global one is left alone."""
         return torch.Generator(device).manual_seed(self._key(groups.stream, groups.count))
 
     def _key(self, *stream: int) -> int:

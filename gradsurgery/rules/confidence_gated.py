@@ -18,9 +18,10 @@ from gradsurgery.rules.symmetric import pair_weights
 @register_rule("confidence_gated")
 @dataclass
 class ConfidenceGated(GramRule):
-    """Projects, per Gaussian, only the gradients with a cosine below `-threshold` to another.
+    """Projects, per Gaussian, only the gradients that conflict strongly.
 
-    The CrossGrad-GS ablation names such a rule; this definition of it is our own.
+    Those have a cosine below `-threshold` to another. The CrossGrad-GS ablation names such a rule;
+    this definition of it is our own.
 
     Args:
         threshold: From 0, which gives `symmetric`, to below 1, where it nears `sum`.

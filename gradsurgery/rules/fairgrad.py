@@ -16,10 +16,10 @@ from gradsurgery.rules.registry import register_rule
 @register_rule("fairgrad")
 @dataclass
 class FairGrad(GramRule):
-    """Maximises the α-fair sum of the groups' gains. The result scales as s^((1−α)/(1+α)).
+    """Maximises the alpha-fair sum of the groups' gains.
 
-    Where no direction helps every group, the result is zero. The authors' code is
-    `times_k=True, max_norm=1`.
+    The result scales as s^((1−α)/(1+α)). Where no direction helps every group, it is zero. The
+    authors' code is `times_k=True, max_norm=1`.
 
     Args:
         alpha: Near 0 gives the sum, 1 gives `nash_mtl`, and more favours the worst-off group.

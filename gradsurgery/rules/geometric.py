@@ -11,9 +11,9 @@ from gradsurgery.rules.registry import register_rule
 
 @register_rule("geometric")
 class Geometric(LossRule):
-    """Descends the geometric mean of the losses, whatever their units, as LibMTL's GLS does.
+    """Descends the geometric mean of the losses, whatever their units.
 
-    A loss of zero, which would stop all the others, is left out.
+    It is LibMTL's GLS. A loss of zero, which would stop all the others, is left out.
     """
 
     formula = "∇ (Π Lᵢ)^(1/K)"

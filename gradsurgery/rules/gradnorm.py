@@ -20,7 +20,7 @@ class GradNorm(GramRule):
 
     The paper approaches these weights by gradient steps; here they are solved for each round.
     The default only balances the lengths, and is not the published one: the paper takes
-    `alpha=1.5` on NYUv2, as LibMTL does, whose weights then settle near ours.
+    `alpha=1.5` on NYUv2, as LibMTL does, whose weights then settle within 5% of ours.
 
     Args:
         alpha: How much a slow group is favoured. Zero only balances the lengths. More needs

@@ -75,6 +75,7 @@ class Groups:
 
     @property
     def count(self) -> int:
+        """How many groups take part in each unit."""
         return len(self.round.names) if self.members is None else self.members.shape[1]
 
     def lookup(self, values: PerGroup | Mapping[Hashable, Any]) -> Tensor:

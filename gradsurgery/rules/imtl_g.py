@@ -20,7 +20,8 @@ from gradsurgery.rules.registry import register_rule
 class IMTLG(GramRule):
     """Takes the affine mix of the gradients that has the same projection on each of them.
 
-    It is LibMTL's IMTL without the learnt loss scales.
+    It is LibMTL's IMTL without the learnt loss scales. Where no direction helps every group, the
+    result is zero.
     """
 
     formula = "Σ aᵢ gᵢ with Σ aᵢ = 1 and equal projections on every gᵢ"

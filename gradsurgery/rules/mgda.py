@@ -20,7 +20,8 @@ class MGDA(GramRule):
     """Takes the shortest vector in the convex hull of the gradients, exactly.
 
     The authors' code applies it at the features, and also weights the heads. Their sample
-    configuration has `normalize="loss+"`.
+    configuration has `normalize="loss+"`, and their solver stops up to 4% away from ours. On
+    dependent gradients, `normalize` gives one of the optimal sets of weights.
 
     Args:
         normalize: Divides each gradient by its norm ("l2"), its loss ("loss") or both ("loss+")

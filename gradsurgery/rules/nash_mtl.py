@@ -18,10 +18,11 @@ from gradsurgery.rules.registry import register_rule
 @register_rule("nash_mtl")
 @dataclass
 class NashMTL(GramRule):
-    """Maximises the product of the groups' gains. The result has length √K at any scale.
+    """Maximises the product of the groups' gains.
 
-    Where no direction helps every group, the result is zero. The authors' code is `max_norm=1`;
-    it also weights the heads, and its `update_weights_every` is the wrapper's `refresh_every`.
+    The result has length √K at any scale. Where no direction helps every group, it is zero. The
+    authors' code is `max_norm=1`, to 1e-3 where their solver succeeds; it also weights the heads,
+    and its `update_weights_every` is the wrapper's `refresh_every`.
 
     Args:
         max_norm: Shortens the result to this length.

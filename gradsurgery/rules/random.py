@@ -14,7 +14,10 @@ from gradsurgery.rules.registry import register_rule
 
 @register_rule("random")
 class Random(RandomRule, LossRule):
-    """Averages the losses with weights drawn afresh each round, as the authors' LibMTL does.
+    """Averages the losses with weights drawn afresh each round.
+
+    It is RLW in the authors' LibMTL, in distribution. In a scope other than global it acts on each
+    unit, as the rules that look at gradients do.
 
     Args:
         seed: Seeds the rule's own generator.

@@ -24,6 +24,8 @@ def available_rules() -> list[str]:
 def register_rule(name: str, *, replace: bool = False) -> Callable[[Definition], Definition]:
     """A decorator that names a `Rule` subclass, or a function from Gram matrices to weights.
 
+    A function maps (units, K, K) to (units, K), as `GramRule.weigh` does, and promises nothing.
+
     >>> @register_rule("unit_norm")
     ... def unit_norm(gram):
     ...     return gram.diagonal(dim1=-2, dim2=-1).rsqrt()
@@ -57,7 +59,11 @@ def rule_class(name: str) -> type[Rule]:
 
 
 def make_rule(rule: str | Rule, **options: Any) -> Rule:
-    """A new instance of the named rule. An instance is returned as it is."""
+    """A new instance of the named rule. An instance is returned as it is.
+
+    In a name, case is ignored and `-` equals `_`. An unknown name or option is an error that lists
+    the valid ones.
+    """
     if isinstance(rule, Rule):
         if options:
             raise ValueError(f"The options {sorted(options)} need a rule's name, not an instance.")
@@ -72,6 +78,7 @@ def make_rule(rule: str | Rule, **options: Any) -> Rule:
 
 
 def resolve_scope(rule: Rule, scope: str | None) -> Scope:
+    """The scope that was asked for if the rule has it, or for None the rule's default."""
     if scope is None:
         return rule.default_scope
     if scope not in SCOPES:

@@ -8,7 +8,7 @@ from gradsurgery.rules.registry import register_rule
 
 @register_rule("sum")
 class Sum(LinearRule):
-    """Adds the gradients, in `grouped` bit for bit as repeated `backward()` calls do."""
+    """Adds the gradients. In `grouped`, that is bit for bit what repeated `backward()` gives."""
 
     formula = "Σ gᵢ"
     output_scale = "sum"

@@ -21,7 +21,8 @@ class Symmetric(GramRule):
     """Projects each gradient on the directions that conflict with no group, and sums the results.
 
     For two groups this is the paper's formula: each loses its component along the other, if they
-    conflict. For more it is K times `upgrad`.
+    conflict. For more it is K times `upgrad`. The default scope is our reading of the paper, which
+    counts conflicts per tensor.
 
     Args:
         eps: Added to each squared norm, as in the paper. It switches the projection off for

@@ -15,7 +15,9 @@ from gradsurgery.rules.registry import register_rule
 @register_rule("trimmed_mean")
 @dataclass
 class TrimmedMean(CoordinateRule):
-    """Averages each coordinate without its largest and smallest values, as TorchJD does.
+    """Averages each coordinate without its largest and smallest values.
+
+    It agrees with TorchJD's.
 
     Args:
         trim: How many values to drop at each end. By default one, or none for two groups. A unit

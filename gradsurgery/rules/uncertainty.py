@@ -13,11 +13,11 @@ from gradsurgery.rules.registry import register_rule
 @register_rule("uncertainty")
 @dataclass
 class Uncertainty(LossRule):
-    """Weights each loss by the inverse of a learnt variance, which settles at that loss's size.
+    """Weights each loss by the inverse of a learnt variance. That settles at the loss's size.
 
     The log variances are trained here, by an Adam of their own; published code gives them to the
     model's. With `lr` set to that one's, Gal's example is twice the default, and LibMTL's UW is
-    `initial=-0.5`.
+    `initial=-0.5`. Nothing is learnt from a loss of zero.
 
     Args:
         lr: That Adam's learning rate.

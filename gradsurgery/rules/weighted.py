@@ -14,6 +14,8 @@ from gradsurgery.rules.registry import register_rule
 class Weighted(LossRule):
     """Sums the losses with fixed weights.
 
+    In a scope other than global it acts on each unit, as the rules that look at gradients do.
+
     Args:
         weights: One number for each group, by name or in order. All ones by default.
     """

@@ -20,7 +20,8 @@ class Regimes:
         labels: one index into `names` per camera; 0 is the nearest regime.
         names: ("all",), ("near", "far"), ("near", "mid", "far"), or the user's own.
         reason: why the cameras were grouped so, as a sentence.
-        bimodality: Sarle's coefficient of the quantity judged; NaN where there was none.
+        bimodality: Sarle's coefficient of the quantity judged; NaN where there was none. It
+            describes the capture and decides nothing.
         up: the direction along which height was measured, where it was.
     """
 
@@ -32,6 +33,7 @@ class Regimes:
 
     @property
     def hybrid(self) -> bool:
+        """Whether there is more than one regime."""
         return len(self.names) > 1
 
     @property

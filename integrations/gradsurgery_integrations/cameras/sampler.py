@@ -22,7 +22,9 @@ from gradsurgery_integrations.cameras.pairings import (
 )
 from gradsurgery_integrations.cameras.split import split_cameras
 
+#: The type of a name in `PAIRINGS`.
 Pairing = Literal["balanced", "random", "active"]
+#: The ways in which the sampler can choose a step's views.
 PAIRINGS: tuple[str, ...] = get_args(Pairing)
 STATE_VERSION = 1
 MAX_VIEWS_PER_STEP = 65536
@@ -35,6 +37,18 @@ class AltitudeBalancedSampler:
 
     `next(sampler)` gives `{group name: view index}`, ready for `ReconciledOptimizer.grouped`.
     Iterating gives the same steps as lists of indices, which makes it a `batch_sampler`.
+    Every view of a regime is drawn once before any repeats, and the global generators are left
+    alone. Balanced groups are named after their regime, and a second view of one is `near#2`.
+    Other pairings name them `view0`, `view1` and so on.
+
+    Active pairing is our own definition of CrossGrad-GS's loss-disparity pairing. It sorts the
+    views of the next eight random steps by their last loss, and gives each step one view from each
+    band, lowest first. So it changes which views meet, not how often each is seen. A view with no
+    loss yet counts as the hardest.
+
+    Ranks never communicate. With the same seed and ratio they get the same group names, and
+    different views as far as a regime has enough. Any rank's state resumes every rank, except under
+    active pairing. Pass `world_size=1` if a framework shards the batches for you.
 
     Args:
         poses: anything that `split_cameras` takes. Optional when `labels` is given.
@@ -43,13 +57,17 @@ class AltitudeBalancedSampler:
         pairing: "balanced" draws from each regime, "random" from all cameras, and "active" pairs
             views of low and high loss (see `record_loss`). One regime makes "balanced" random.
         views_per_step: on each rank. By default one per regime when balanced, and else two.
-        ratio: the regimes' weights, by name or nearest first. Equal by default.
+        ratio: the regimes' weights, by name or nearest first. Equal by default. A ratio that does
+            not divide a step is kept over consecutive steps.
         rank, world_size: by default those of `torch.distributed`, if it is initialised.
         **split_options: passed to `split_cameras`, such as `method`, `depths` or `points`.
 
     Example:
         >>> list(next(AltitudeBalancedSampler(labels=[0, 0, 0, 1])))
         ['near', 'far']
+        >>> sampler = AltitudeBalancedSampler(labels=[0, 1, 1], views_per_step=3, ratio=[1, 2])
+        >>> list(next(sampler))
+        ['near', 'far', 'far#2']
     """
 
     def __init__(
@@ -146,7 +164,13 @@ class AltitudeBalancedSampler:
         """Iterate a `DataLoader(batch_sampler=self)`, as `({group name: view index}, batch)`.
 
         Workers fetch ahead of training. This notes which steps have really arrived, so that
-        `state_dict`, or a later call, carries on from the first one that has not.
+        `state_dict`, or a later call, carries on from the first one that has not. After iterating
+        without it, `state_dict` raises. A new ratio or loss does not reach prefetched steps.
+
+        >>> sampler = AltitudeBalancedSampler(labels=[0, 1])
+        >>> loader = torch.utils.data.DataLoader(["street", "drone"], batch_sampler=sampler)
+        >>> next(sampler.track(loader))
+        ({'near': 0, 'far': 1}, ['street', 'drone'])
         """
         if getattr(loader, "batch_sampler", None) is not self:
             raise ValueError("track needs a DataLoader built with batch_sampler=this sampler")
@@ -179,7 +203,10 @@ class AltitudeBalancedSampler:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue from `state`, with its seed and ratio. Call it before iterating a loader."""
+        """Continue from `state`, with its seed and ratio. Call it before iterating a loader.
+
+        A state with other cameras, regimes, pairing, views per step or world size is refused.
+        """
         if state.get("version") != STATE_VERSION or "setup" not in state:
             raise ValueError(
                 f"expected a sampler state of version {STATE_VERSION}, found version "

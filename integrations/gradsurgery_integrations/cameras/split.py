@@ -27,6 +27,7 @@ from gradsurgery_integrations.cameras.labelled import (
 )
 from gradsurgery_integrations.cameras.regimes import MAX_REGIMES, Regimes, bimodality, ranked
 
+#: The methods of `split_cameras`.
 METHODS = ("auto", "median", "altitude", "depth", "kmeans", "gmm")
 
 
@@ -45,7 +46,8 @@ def split_cameras(
 
     Args:
         poses: (N, 4, 4) or (N, 3, 4) camera-to-world matrices in OpenCV axes, (N, 3) positions,
-            or camera objects that `poses_of` knows. Optional with `labels` or `patterns`.
+            or camera objects that `poses_of` knows. Optional with `labels` or `patterns`. For
+            OpenGL axes, negate the second and third columns first.
         method: "auto" decides whether there are regimes, and how many. The rest always split:
             "median" at the median distance to the cameras' centroid (CrossGrad-GS), "altitude" by
             height, "depth" by viewing distance, and "kmeans" and "gmm" by viewing distance where
@@ -54,8 +56,33 @@ def split_cameras(
         points: (P, 3) scene points, from which depths are estimated if not given.
         names: image names, for `patterns`.
         labels: a whole number (lowest nearest) or a string per camera, in place of a method.
-        patterns: `{regime: glob or substring}` over `names`, in place of a method.
+            Strings become the names, in order of meaning (street before aerial) or else of
+            geometry. There may be 64 regimes.
+        patterns: `{regime: glob or substring}` over `names`, in place of a method. Case is
+            ignored, the first match wins, and an image that matches none is an error.
         groups: how many regimes a method other than "auto" makes. Two by default.
+
+    **How "auto" decides.** It uses no up axis, unit or group size, so rotating, scaling or shifting
+    the world changes nothing. It searches a fixed sample of 1,500 cameras, and then labels all.
+
+    1. It looks, along any direction and above the terrain that level-looking cameras follow, for a
+       thin layer with empty space beside it. The other cameras must be over that layer and must not
+       look like strays. Known viewing distances must differ by 1.8 times; less will do when the
+       lower cameras look level and the upper ones down.
+    2. Failing that, it looks for valleys in log viewing distance, between groups at least 1.8 times
+       apart. Distances come from `depths`, from `points`, or from the spot that an orbit faces.
+       Groups that stand in the same places and only face different ways must be 5 times apart.
+    3. Each part is examined again, and divided if its groups are over 2.1 times apart.
+    4. Otherwise the capture has one regime, named "all".
+
+    **Where it fails.** Give full poses, and depths or points, wherever you have them.
+
+    - A regime needs 3 cameras and 2% of the capture. Misregistered cameras are not reported, and a
+      group that is misregistered together can pass for a regime.
+    - Near and far views from one height need depths or points, unless they orbit one subject.
+      Without those, two flights at different heights are judged by their size and spacing.
+    - Positions alone cannot tell up from sideways or down. Two parallel rows or two storeys read as
+      two regimes, near and far can swap, and rolling hills or a mere dozen cameras often mislead.
 
     Example:
         >>> split_cameras([[0, 0, 0], [1, 0, 0], [9, 0, 0], [-8, 0, 0]], "median").labels.tolist()

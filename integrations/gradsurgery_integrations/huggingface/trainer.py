@@ -17,6 +17,7 @@ from gradsurgery_integrations.huggingface.refusals import check_features_are_not
 class TaskLosses:
     """What `compute_losses` returns when the losses alone are not enough."""
 
+    #: The losses by name.
     losses: Mapping[str, Tensor | float]
     #: The shared representation, as for `ReconciledOptimizer.backward`.
     features: Tensor | Sequence[Tensor] | Mapping[Any, Tensor] | None = None
@@ -29,6 +30,13 @@ class ReconciledTrainer(Trainer):  # type: ignore[misc,unused-ignore]
 
     Override `compute_losses`, or have the model return its `losses` and perhaps `features`. As a
     mixin it goes first: `class Mine(ReconciledTrainer, SFTTrainer)`.
+
+    The logs gain `loss_NAME` and `eval_loss_NAME`, and `loss` is their plain sum. To keep columns
+    that the model does not take, set `remove_unused_columns=False`. `ddp_find_unused_parameters`
+    defaults to false, as rounds do not need it.
+
+    DeepSpeed, FSDP, XLA, tensor and context parallelism, `DataParallel`, TRL's activation
+    offloading, and optimizers that step during the backward pass are refused with the reason.
 
     Args:
         rule: As for `ReconciledOptimizer`, like `scope` and `refresh_every`.

@@ -20,6 +20,12 @@ def photometric_loss(
 
     SSIM has an 11x11 Gaussian window (sigma 1.5) and zero padding. `mask` is a bool H x W tensor,
     True where a pixel is to be used. The others count as padding and are left out of the mean.
+
+    Float32 runs in numba kernels on a CPU, and in Triton kernels from compute capability 8 on.
+    Float64 and other devices use torch operations. Half precision is computed in float32.
+
+    >>> photometric_loss(torch.zeros(8, 8, 3).double(), torch.ones(8, 8, 3), ssim_weight=0).item()
+    1.0
     """
     if not 0 <= ssim_weight <= 1:
         raise ValueError(f"ssim_weight must be from 0 to 1, got {ssim_weight}")

@@ -41,11 +41,34 @@ def rasterization(
 ) -> tuple[Tensor, Tensor, dict[str, Any]]:
     """Render N Gaussians from C cameras, differentiably.
 
-    The arguments are those of `gsplat.rasterization`, which CUDA tensors are passed to. On the CPU
-    an argument that is not supported raises a ValueError that names it. Beyond gsplat, `colors` may
-    be the pair `(sh0, shN)` that trainers keep, which saves concatenating it.
+    The arguments are those of `gsplat.rasterization` (1.5.3), which CUDA tensors are passed to.
+    Beyond gsplat, `colors` may be the pair `(sh0, shN)` that trainers keep, which saves
+    concatenating it, and `backgrounds` works with `packed=True`.
 
     Returns colours [C, height, width, 3], alphas [C, height, width, 1] and gsplat's `info`.
+
+    >>> means, quats = torch.tensor([[0.0, 0, 2]]), torch.tensor([[1.0, 0, 0, 0]])
+    >>> scales, opacities, colors = torch.full((1, 3), 0.1), torch.ones(1), torch.ones(1, 3)
+    >>> viewmats, Ks = torch.eye(4)[None], torch.tensor([[[60.0, 0, 32], [0, 60, 24], [0, 0, 1]]])
+    >>> rasterization(means, quats, scales, opacities, colors, viewmats, Ks, 64, 48)[0].shape
+    torch.Size([1, 48, 64, 3])
+
+    **On a CPU:**
+
+    - Tensors are float32 without batch dimensions. `colors` is RGB, [N, 3] or [C, N, 3], or with
+      `sh_degree` from 0 to 3 it is [N, K, 3]. Cameras are pinholes, and get no gradient.
+    - `near_plane`, `far_plane`, `radius_clip`, `eps2d`, `packed`, `absgrad` and `rasterize_mode`
+      are as in gsplat. Any other argument that is not at its default raises a ValueError.
+    - `info` lacks only gsplat's tile lists. `means2d` is in the autograd graph and receives
+      `.absgrad`, so gsplat's strategies work unchanged.
+    - Compositing follows gsplat's CUDA kernels: pixel centres at +0.5, alpha capped at 0.999 and
+      skipped below 1/255, and a pixel ends before its transmittance would reach 1e-4.
+    - A Gaussian with a mean, rotation, scale or opacity that is not finite is culled. A NaN colour
+      shows in the pixels that it covers.
+    - Results are the same bit for bit on every run and thread count, on one kind of CPU. It uses
+      `torch.get_num_threads()` threads, up to `NUMBA_NUM_THREADS`, and one in a forked process.
+    - The first call compiles the kernels, which are then cached on disk.
+    - The limits are 2²⁴ Gaussians, 32,768 pixels a side, and 2²⁸ overlaps of Gaussians and tiles.
     """
     if rasterize_mode not in ("classic", "antialiased"):
         raise ValueError(

@@ -15,10 +15,14 @@ if TYPE_CHECKING:
 
 
 def split_scene(scene: "Scene", grouping: str = "auto") -> Regimes:
-    """Group all of `scene.views`.
+    """Group all of `scene.views`, as the commands' `--grouping` does.
 
-    `grouping` is a method (`auto`, `median`, `kmeans:3` for three groups), the path of a labels
-    file, or name patterns such as `near=*street*,far=*aerial*`.
+    `grouping` is a method of `split_cameras` (`auto`, `median`, `kmeans:3` for three groups), name
+    patterns such as `near=*street*,far=*aerial*`, or the path of a labels file.
+
+    A labels file is UTF-8 CSV with the columns `name` and `label`. Names may leave out folders and
+    extension where that is unambiguous. Every training image needs a row; a test view without one
+    takes the label of the nearest labelled camera. Other rows are ignored.
     """
     names = [view.name for view in scene.views]
     options = _options(grouping, scene, names)

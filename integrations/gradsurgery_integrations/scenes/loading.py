@@ -30,11 +30,14 @@ def load_scene(
 ) -> Scene:
     """Read a scene folder, a COLMAP model folder or a pose file.
 
-    A view or point that cannot be used is left out, and named in the scene's `notes`.
+    A view or point that cannot be used is left out, and named in the scene's `notes`. Test views
+    are chosen first, so they do not shift. An image that is damaged past its header is reported
+    only when it is first used, and a text file cut inside its last line can pass for a whole one.
 
     Args:
         path: COLMAP (text or binary), `transforms*.json` or Inria's `cameras.json`.
-        downscale: Divides the width and height of every image.
+        downscale: Divides the width and height of every image. Bicubic, from the smallest
+            `images_M/` with M ≤ `downscale` if there is one.
         max_width: Photos that are still wider are shrunk to this.
         with_images: If False, only poses and points are read and the images need not exist.
         images: The folder of the photos, if `path` is a COLMAP model that is kept elsewhere.

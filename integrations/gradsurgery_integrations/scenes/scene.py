@@ -36,7 +36,8 @@ class Scene:
     split: str = ""
     """How the test views were chosen, in words."""
     origin: NDArray[np.float64] = field(default_factory=lambda: np.zeros(3))
-    """Add this to a position to get the files' coordinates. Zero unless georeferenced."""
+    """Add this to a position to get the files' coordinates. Zero unless the cameras lie over
+    1,000 scene radii from the origin, as georeferenced ones do, which float32 cannot resolve."""
     photos: PhotoStore | None = None
     notes: Sequence[str] = ()
     """What a user should be told, a line each: records left out, unused masks, and so on."""
@@ -56,10 +57,12 @@ class Scene:
 
     @property
     def train_indices(self) -> list[int]:
+        """The positions in `views` of the training views."""
         return [index for index, view in enumerate(self.views) if not view.is_test]
 
     @property
     def test_indices(self) -> list[int]:
+        """The positions in `views` of the held-out views."""
         return [index for index, view in enumerate(self.views) if view.is_test]
 
     @property
