@@ -11,6 +11,7 @@ from importlib import util
 
 from gradsurgery_integrations._python import require_trainer_python
 from gradsurgery_integrations._shortages import describe_shortage
+from gradsurgery_integrations.cli.torchrun import rank_and_size, run_as_rank
 
 COMMANDS = {
     "demo": ("DemoCommand", "Build a small city, train one-view 3DGS and ours, and show both."),
@@ -36,15 +37,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ImportError as error:
         return _fail(str(error))
     arguments = list(sys.argv[1:] if argv is None else argv)
+    rank, ranks = rank_and_size()
+    if rank > 0 and arguments[:1] != ["train"]:
+        return 0  # rank 0 answers
     name = _parser().parse_args(arguments[:1]).command
     try:
         require_modules(f"`gradsurgery {name}`", _SPLAT_EXTRA)
-        _run(name, arguments[1:])
+        if ranks == 1:
+            _run(name, arguments[1:])
+        elif name == "train":
+            run_as_rank(lambda: _run(name, arguments[1:]))
+        else:
+            raise ValueError(f"only train is shared among ranks: run {name} without torchrun")
     except Exception as error:
         shortage = describe_shortage(error)
         if shortage is None and not isinstance(error, (ValueError, OSError)):
             raise
-        return _fail(shortage or str(error))
+        return _fail((f"on rank {rank}: " if rank else "") + (shortage or str(error)))
     except KeyboardInterrupt as interrupt:
         print(f"Stopped: {interrupt}" if interrupt.args else "Stopped.", file=sys.stderr)
         return 130

@@ -3,7 +3,7 @@
 import argparse
 import shlex
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import util
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import tyro
 
 from gradsurgery_integrations.cli.terminal import print_notes, print_table, progress_bar
+from gradsurgery_integrations.cli.torchrun import rank_and_size
 from gradsurgery_integrations.cli.view import Address
 from gradsurgery_integrations.runs.report.tables import file_score, score_table
 from gradsurgery_integrations.training.recipes import RECIPES, Recipe, named_recipe
@@ -58,7 +59,9 @@ class TrainCommand:
         parser.add_argument("--recipe", nargs="?", default="default", const="default")
         name = parser.parse_known_args(arguments)[0].recipe
         required: Any = tyro.MISSING
-        return cls(required, required, recipe=name, method=named_recipe(name))
+        method, ranks = named_recipe(name), rank_and_size()[1]
+        method = replace(method, views_per_step=max(method.views_per_step, ranks))
+        return cls(required, required, recipe=name, method=method)
 
     def run(self) -> None:
         if self.resume and self.overwrite:
@@ -98,7 +101,9 @@ class TrainCommand:
         saved = folder.saved_settings(self.out) if self.resume else None
         if self.resume and saved is None:
             print(f"No checkpoint in {self.out} yet: starting from the beginning.")
+        pinned = self._fit_to_ranks(saved)
         run = self._new_run(settings, self.data if saved is None else self.data.as_started(saved))
+        run.pinned |= pinned
         capture, viewer = run.trainer.capture, None
         if server is not None:
             from gradsurgery_integrations.runs.viewer.server import url_of
@@ -106,8 +111,10 @@ class TrainCommand:
 
             viewer = Viewer(server, capture)
             print(f"Viewer: {url_of(server)} (until training ends)")
+        ranks = rank_and_size()[1]
+        where = capture.device if ranks == 1 else f"{ranks} {capture.device.type} ranks"
         print(
-            f"Training on {len(capture.train)} views on {capture.device}, "
+            f"Training on {len(capture.train)} views on {where}, "
             f"with at most {run.identity['max_gaussians']:,} Gaussians.",
             flush=True,
         )
@@ -122,20 +129,49 @@ class TrainCommand:
                 run, self.out, existing=existing, tensorboard=self.tensorboard, on_step=on_step
             )
 
+    def _fit_to_ranks(self, saved: dict[str, Any] | None) -> dict[str, Any]:
+        """Refuse idle ranks. Return what the run must keep if it is resumed on other ranks."""
+        ranks = rank_and_size()[1]
+        views = self.method.views_per_step
+        if views < ranks:
+            raise ValueError(
+                f"--views-per-step {views} leaves some of the {ranks} ranks without a view: "
+                "raise it, leave it out, or start fewer ranks"
+            )
+        if saved is not None:
+            if (started := saved.get("views_per_step", ranks)) < ranks:
+                raise ValueError(
+                    f"{self.out} was started with --views-per-step {started}, which leaves some "
+                    f"of the {ranks} ranks without a view: resume it on at most {started}"
+                )
+        elif named_recipe(self.recipe).views_per_step < views == ranks:
+            print(f"Rendering {views} views per step, one on each rank (--views-per-step {views}).")
+            return {"views_per_step": views}
+        return {}
+
     def _new_run(self, settings: Settings, data: DataOptions) -> "Run":
         from gradsurgery_integrations.runs.opening import warn_unless_alike
         from gradsurgery_integrations.runs.splat_reading import read_splats, trained_ply
         from gradsurgery_integrations.runs.starting import starting_from
         from gradsurgery_integrations.training.capture import Capture
+        from gradsurgery_integrations.training.ranks.roles import LeadingRun
+        from gradsurgery_integrations.training.ranks.team import joined_team
         from gradsurgery_integrations.training.run import Run
 
+        team = joined_team() if rank_and_size()[1] > 1 else None
+        if team is not None:
+            data = replace(data, device=team.own_device(data.device))
         ply = self.start_from and trained_ply(self.start_from.expanduser())
         file = ply and read_splats(ply)  # before structure from motion
         capture = Capture(self.scene, data, self.out / "sfm", progress_bar)
         print_notes(capture.notes)
         if ply and file:
             settings = starting_from(file, ply, capture, settings)
-        run = Run(capture, settings, evaluations=self.evaluations, diagnose=True)
+        options: dict[str, Any] = {"evaluations": self.evaluations, "diagnose": True}
+        if team is None:
+            run = Run(capture, settings, **options)
+        else:
+            run = LeadingRun(capture, settings, team, **options)
         if ply:
             warn_unless_alike(run.trainer, ply)
         return run

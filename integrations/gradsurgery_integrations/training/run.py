@@ -23,13 +23,16 @@ class Run:
     ) -> None:
         require("evaluations", evaluations, evaluations >= 1, "at least 1")
         self._evaluations, self._diagnose = evaluations, diagnose
-        self.pinned: dict[str, Any] = {}  # recipe options that are younger than a resumed run
+        self.pinned: dict[str, Any] = {}  # recipe options that a resumed run keeps, unasked
         self.restart(capture, settings)
 
     def restart(self, capture: Capture, settings: Settings) -> None:
-        self.trainer = Trainer(capture, settings)
+        self.trainer = self._new_trainer(capture, settings)
         self.identity = identify(capture, settings)
         self.history: list[Metrics] = []
+
+    def _new_trainer(self, capture: Capture, settings: Settings) -> Trainer:
+        return Trainer(capture, settings)
 
     def warm_up(self) -> None:
         """Off the clock: load the photos, compile the kernels, and fail early if a step would."""
