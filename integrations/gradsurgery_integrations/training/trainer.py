@@ -137,7 +137,7 @@ class Trainer:
 
     def _backward(self, view: int) -> Outcome:
         """No view depends on the others of its step, so that any rank can take it."""
-        before = self.exposure and self.exposure.entry(view)
+        before = None if self.exposure is None else self.exposure.entry(view)
         rendering, loss = self.view_loss(self.capture.train[view], learning=True)
         self.backbone.watch(rendering, self.steps)
         loss.backward()

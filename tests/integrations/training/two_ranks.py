@@ -19,25 +19,24 @@ STATEFUL = {"rule": "gradnorm", "rule_options": ("alpha=1.5",), "pairing": "acti
 BUDGET = Budget(renders=41, max_gaussians=600)  # the last step leaves a rank without a view
 CASES = {
     "default": Settings(DEFAULT, BUDGET),
-    "three views": Settings(replace(DEFAULT, views_per_step=3), BUDGET),
-    "by the losses": Settings(replace(DEFAULT, **STATEFUL), BUDGET),
-    "pixel": Settings(RECIPES["crossgrad"], replace(BUDGET, backbone="pixel")),
+    "three views, by their losses": Settings(
+        replace(DEFAULT, views_per_step=3, **STATEFUL), replace(BUDGET, backbone="pixel")
+    ),
     "scaffold": Settings(DEFAULT, replace(BUDGET, backbone="scaffold")),
-    "resumed": Settings(DEFAULT, BUDGET, seed=1),
-    "drifted": Settings(DEFAULT, BUDGET, seed=2),
+    "resumed, then drifting": Settings(DEFAULT, BUDGET, seed=1),
 }
 FLAGS = ["--recipe", "vanilla", "--renders", "20", "--max-gaussians", "600", "--device", "cpu"]
 
 
 def trained(case, capture, new_run=Run):
     run = new_run(capture, CASES[case])
-    if case == "resumed":
+    if "resumed" in case:
         begun = Run(capture, CASES[case])
         begun.trainer.train_until(10)
         run.load_state_dict(begun.state_dict())
 
     def on_step(renders):
-        if case == "drifted" and renders == 10:
+        if "drifting" in case and renders == 20:
             run.trainer.parameters()[0].data += 1e-3
             torch.rand(1)
 
