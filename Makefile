@@ -10,7 +10,7 @@ RUN := $(VENV)/bin/python
 CORE_TESTS := tests/core $(addprefix tests/integrations/,cameras splatting repos)
 CORE_TEST_TOOLS := pytest hypothesis mpmath scipy
 
-.PHONY: demo test lint benchmark viewers gpu-check test-floor test-newest
+.PHONY: demo test lint docs benchmark viewers gpu-check test-floor test-newest
 
 demo: $(VENV)/.splat
 	$(RUN) -m gradsurgery_integrations demo
@@ -22,6 +22,10 @@ lint: $(VENV)/.dev
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+
+# A warning, such as a broken link or a public name without a docstring, is an error.
+docs: $(VENV)/.dev
+	$(RUN) -m sphinx -q -E -W --keep-going -c docs . results/site
 
 benchmark: $(VENV)/.dev
 	$(RUN) -m tests.benchmarks

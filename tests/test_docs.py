@@ -1,26 +1,36 @@
-"""The docs' code runs, their links lead somewhere, and their table is the registry's."""
+"""The manual is short, and its code runs. `make docs` checks its links and the docstrings."""
 
 import doctest
+import importlib
+import pkgutil
 import re
-import sys
+import shlex
 from pathlib import Path
 
 import pytest
+import torch
 
-import gradsurgery.testing  # noqa: F401
+from docs import reference_pages
+from gradsurgery import ReconciledOptimizer, VarianceSplit, rules
 from gradsurgery.rules import registry
 from gradsurgery.rules.__main__ import markdown_table
+from gradsurgery_integrations import cli
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/**/*.md")])
+SOURCES = {
+    ".".join(file.relative_to(parent).with_suffix("").parts).removesuffix(".__init__"): file
+    for parent in (ROOT, ROOT / "integrations")
+    for file in sorted(parent.glob("gradsurgery*/**/*.py"))
+}
 
 
-def text_of(page):
-    return page.read_text(encoding="utf-8")
+def text_of(file):
+    return file.read_text(encoding="utf-8")
 
 
-def samples_of(page):
-    return re.findall(r"^```python\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE)
+def blocks_of(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE)
 
 
 @pytest.fixture(autouse=True)
@@ -29,31 +39,78 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "_RULES", dict(registry._RULES))
 
 
-@pytest.mark.parametrize("page", list(filter(samples_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.xfail(reason="the recipe, the study and the how-to are still to be shortened")
+def test_the_manual_has_at_most_12000_words():
+    words = {str(page.relative_to(ROOT)): len(text_of(page).split()) for page in PAGES}
+    assert sum(words.values()) <= 12_000, words
+
+
+@pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=lambda page: page.name)
 def test_code_samples_run(page):
     namespace = {"__name__": "__main__"}
-    for sample in samples_of(page):
+    for sample in blocks_of(page):
         exec(compile(sample, page, "exec", dont_inherit=True), namespace)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text_of(page)):
-        linked = page.parent / target if target else page
-        assert linked.exists(), target
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", text_of(linked), re.MULTILINE)
-            assert anchor in [
-                re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
-            ]
+@pytest.mark.parametrize("module", [name for name in SOURCES if ">>> " in text_of(SOURCES[name])])
+def test_docstring_examples(module):
+    result = doctest.testmod(importlib.import_module(module))
+    assert result.attempted
+    assert not result.failed
 
 
-def test_docstring_examples():
-    modules = [each for name, each in sys.modules.items() if name.split(".")[0] == "gradsurgery"]
-    results = [doctest.testmod(module) for module in modules]
-    assert sum(result.attempted > 0 for result in results) >= 6
-    assert not any(result.failed for result in results)
+class TwoTasks(torch.nn.Linear):
+    def forward(self, batch):
+        return dict(zip("ab", super().forward(batch).square().mean(0), strict=True))
 
 
-def test_the_rule_table_is_current():
+@pytest.mark.parametrize("without", ["+", "-"])
+def test_the_readmes_loop_trains_before_and_after_its_change(without):
+    (diff,) = blocks_of(ROOT / "README.md", "diff")
+    model, batch = TwoTasks(3, 2), torch.ones(4, 3)
+    before = sum(model(batch).values())
+    namespace = {"torch": torch, "model": model, "loader": [batch] * 5}
+    exec("\n".join(line[1:] for line in diff.splitlines() if line[0] != without), namespace)
+    assert sum(model(batch).values()) < before
+    assert isinstance(namespace["opt"], ReconciledOptimizer) == (without == "-")
+
+
+def test_the_manuals_commands_have_valid_flags(monkeypatch):
+    parsed = []
+    for name, (class_name, _) in cli.COMMANDS.items():
+        command = pkgutil.resolve_name(f"{cli.__name__}.{name}:{class_name}")
+        monkeypatch.setattr(command, "run", lambda self: parsed.append(self))
+    console = "".join(block for page in PAGES for block in blocks_of(page, "console"))
+    lines = re.findall(r"^gradsurgery (.*)", console.replace("\\\n", " "), re.MULTILINE)
+    for line in lines:
+        assert cli.main(shlex.split(line, comments=True)) == 0, line
+    assert len(parsed) == len(lines) > 0
+
+
+def test_every_name_that_the_manual_imports_is_in_the_reference():
+    imports = re.findall(
+        r"from (gradsurgery[\w.]*) import (\w+(?:, \w+)*)", "".join(map(text_of, PAGES))
+    )
+    shown = {f"{module}.{name}" for module, names in imports for name in names.split(", ")}
+    listed = {
+        name for each in reference_pages.MODULES for name in reference_pages.public_names(each)
+    }
+    assert "gradsurgery.ReconciledOptimizer" in shown
+    assert shown <= listed
+
+
+def test_a_function_property_or_constant_without_a_docstring_is_found(monkeypatch):
+    monkeypatch.setattr(rules.make_rule, "__doc__", None)
+    monkeypatch.setattr(VarianceSplit, "verdict", property(lambda self: ""))
+    monkeypatch.setattr(rules, "LIMIT", 3, raising=False)
+    monkeypatch.setattr(rules, "__all__", ["SCOPES", "LIMIT"])
+    assert list(reference_pages.undocumented("gradsurgery")) == [
+        "gradsurgery.VarianceSplit.verdict",
+        "gradsurgery.make_rule",
+    ]
+    assert list(reference_pages.undocumented("gradsurgery.rules")) == ["gradsurgery.rules.LIMIT"]
+
+
+def test_the_rule_table_is_current_and_prints_on_any_console():
     assert markdown_table() in text_of(ROOT / "docs/rules.md"), "run python -m gradsurgery.rules"
+    assert markdown_table().isascii()

@@ -1,4 +1,9 @@
-"""The rules, one to a file. Each registers itself, so a new file is all that a new rule needs."""
+"""The rules, one to a file. Each registers itself, so a new file is all that a new rule needs.
+
+In the formulas, Lᵢ are the K groups' losses, gᵢ their gradients, J the gradients' matrix and g₀
+their mean. Rules that look at gradients leave heads their own gradient; some authors weight those
+too. Whether a rule sums or averages matters under SGD, and hardly under Adam.
+"""
 
 import importlib
 import pkgutil

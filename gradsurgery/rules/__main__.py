@@ -2,39 +2,32 @@
 
 from __future__ import annotations
 
-from gradsurgery.rules.base import SCOPES, Promise, Rule
-from gradsurgery.rules.registry import available_rules, make_rule
+import inspect
+import re
 
-_HEADER = "Rule", "Formula", "Paper", "Options", "Scope", "Output", "Guarantees", "Cost"
-_LETTERS: dict[Promise, str] = {
-    "scale_equivariant": "S",
-    "permutation_invariant": "P",
-    "non_conflicting": "N",
-    "non_conflicting_pair": "N₂",
-    "linear_when_aligned": "A",
-    "sync_free_pair": "G",
-}
+from gradsurgery.rules.base import LossRule, Rule
+from gradsurgery.rules.registry import available_rules, make_rule
 
 
 def markdown_table() -> str:
-    rows = [_HEADER, ("---",) * len(_HEADER), *(_row(make_rule(n)) for n in available_rules())]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    rows = [f"| {' | '.join(_row(make_rule(name)))} |" for name in available_rules()]
+    return "\n".join(["| Rule | What it does | Note |", "|---|---|---|", *rows])
 
 
 def _row(rule: Rule) -> tuple[str, ...]:
-    refused = "".join(f", no {scope}" for scope in SCOPES if scope not in rule.scopes)
-    if len(rule.scopes) == 1:
-        refused = " only"
-    return (
-        f"`{rule.name}`",
-        rule.formula,
-        rule.paper,
-        ", ".join(f"`{name}={value!r}`" for name, value in rule.options.items()),
-        rule.default_scope + refused,
-        rule.output_scale,
-        " ".join(letter for promise, letter in _LETTERS.items() if rule.keeps(promise)),
-        rule.cost,
-    )
+    name, paper = f"`{rule.name}`", re.search(r"arXiv:([\d.]+)", rule.paper)
+    if paper:
+        name = f"[{name}](https://arxiv.org/abs/{paper[1]})"
+    summary = (inspect.getdoc(rule) or "").splitlines()[0]
+    return name, summary.split(". ")[0].rstrip(".") + ".", _note(rule)
+
+
+def _note(rule: Rule) -> str:
+    if isinstance(rule, LossRule):
+        return "One pass"
+    if rule.keeps("non_conflicting"):
+        return "No conflict"
+    return "No conflict, given two groups" if rule.keeps("non_conflicting_pair") else ""
 
 
 if __name__ == "__main__":
