@@ -50,6 +50,10 @@ class CompareCommand:
                     capture, variants, out, seeds=self.seeds, jobs=self.jobs, on_run=on_run
                 )
         for metric in ("ssim", "psnr"):
+            if published := tables.published_comparison_table(comparison, metric):
+                print_table(published)
+                print(f"{tables.PUBLISHED_NOTE}\n" if metric == "psnr" else "")
+        for metric in ("ssim", "psnr"):
             print_table(tables.comparison_table(comparison, metric))
             print()
         if len(variants) > 1:

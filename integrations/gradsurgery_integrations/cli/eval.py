@@ -10,7 +10,7 @@ import tyro
 
 from gradsurgery_integrations.cli.terminal import print_notes, print_table
 from gradsurgery_integrations.runs.open_options import OpenOptions
-from gradsurgery_integrations.runs.report.tables import score_table
+from gradsurgery_integrations.runs.report.tables import PUBLISHED_NOTE, published_table, score_table
 
 if TYPE_CHECKING:
     from gradsurgery_integrations.training.perceptual import Lpips
@@ -47,6 +47,9 @@ class EvalCommand:
             print(json.dumps(metrics, indent=2))
         else:
             print_table(score_table(metrics))
+            print()
+            print_table(published_table(metrics))
+            print(PUBLISHED_NOTE)
 
     def _lpips(self) -> "Lpips | None":
         from gradsurgery_integrations.training.perceptual import Lpips

@@ -19,6 +19,8 @@ from gradsurgery_integrations.scenes.transforms import read_split_transforms, re
 
 _POSE_FILES = ("transforms_train.json", "transforms.json", "cameras.json")
 _EVAL = re.compile(r"(?<![a-z])eval(?![a-z])")  # as a word, which rules out "medieval"
+_KINDS = ("aerial", "street")
+_SHIFTED = re.compile(r"test[\d.]+(?P<tilt>d\d+)?")  # UC-GS: the height, and degrees downwards
 
 
 class NoPosesError(FileNotFoundError):
@@ -41,7 +43,17 @@ def read_capture(path: Path, root: Path | None = None) -> RawCapture:
     capture.shots.sort(key=lambda shot: shot.name)
     if capture.split is None:
         hold_out_by_default(capture)
+    _part_aerial_from_street(capture)
     return capture
+
+
+def _part_aerial_from_street(capture: RawCapture) -> None:
+    """HorizonGS and MatrixCity are reported in two parts, which the images' paths tell apart."""
+    tests = [shot for shot in capture.shots if shot.is_test and shot.test_set is None]
+    kinds = [next((kind for kind in _KINDS if kind in shot.name), None) for shot in tests]
+    if set(kinds) == set(_KINDS):
+        for shot, kind in zip(tests, kinds, strict=True):
+            shot.test_set = kind
 
 
 def hold_out_by_default(capture: RawCapture) -> None:
@@ -132,7 +144,7 @@ def _read_model(models: list[Path], root: Path) -> RawCapture:
 
 
 def _is_horizon_gs(names: list[str], root: Path) -> bool:
-    has_both = all(any(kind in name for name in names) for kind in ("aerial", "street"))
+    has_both = all(any(kind in name for name in names) for kind in _KINDS)
     return has_both and (root / "masks").is_dir() and (root / "depths").is_dir()
 
 
@@ -152,12 +164,21 @@ def _read_ucgs(folder: Path) -> RawCapture | None:
     if not trains:
         return None
     capture = _read_model(*trains[0])
-    for models, root in tests:
+    for shot in capture.shots:
+        shot.test_set = "held-out" if shot.is_test and tests else None
+    sets = [_shifted_set(root.name) for _, root in tests]
+    for (models, root), test_set in zip(tests, sets, strict=True):
         for shot in read_colmap(largest(models), root).shots:
             if _EVAL.search(posixpath.basename(shot.name)):
                 shot.name, shot.is_test = f"{root.name}/{shot.name}", True
+                shot.test_set = test_set if sets.count(test_set) == 1 else root.name
                 capture.shots.append(shot)
     return capture
+
+
+def _shifted_set(folder: str) -> str:
+    match = _SHIFTED.fullmatch(folder)
+    return folder if match is None else "tilted" if match["tilt"] else "raised"
 
 
 def _listed(path: Path, names: list[str]) -> set[str]:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from gradsurgery_integrations.scenes.layouts import hold_out_by_default, read_capture
 from gradsurgery_integrations.scenes.raw.capture import LARGEST_COORDINATE, Fault, RawCapture, Shot
+from gradsurgery_integrations.scenes.raw.lens import Lens
 from gradsurgery_integrations.scenes.raw.notes import named
 from gradsurgery_integrations.scenes.scene import Scene, View
 from gradsurgery_integrations.scenes.sources import NO_PHOTO, photo_sources
@@ -71,14 +72,16 @@ def load_scene(
         photo_notes = capture.photo_notes + photo_notes
     else:
         lenses, photos = [shot.lens.reduced(downscale) for shot in shots], None
-    views = [
-        View(s.name, pose, lens.matrix(), int(lens.width), int(lens.height), s.is_test, s.depth)
-        for s, pose, lens in zip(shots, poses, lenses, strict=True)
-    ]
+    views = [_view(*parts) for parts in zip(shots, poses, lenses, strict=True)]
     points = (capture.cloud.points - origin).astype(np.float32)
     notes = (*capture.notes, *capture.cloud.notes, *photo_notes)
     split = capture.split or ""
     return Scene(views, points, capture.cloud.colors, split, origin, photos, notes, left_out)
+
+
+def _view(shot: Shot, pose: NDArray[np.float64], lens: Lens) -> View:
+    size = int(lens.width), int(lens.height)
+    return View(shot.name, pose, lens.matrix(), *size, shot.is_test, shot.depth, shot.test_set)
 
 
 def _rigid_poses(shots: list[Shot]) -> NDArray[np.float64]:

@@ -24,6 +24,8 @@ class View:
     is_test: bool = False
     depth: float | None = None
     """Median depth of the sparse points that the view observes."""
+    test_set: str | None = None
+    """Where a benchmark reports its test views in parts, this one's: `aerial`, `raised`, ..."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from statistics import fmean
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from gradsurgery_integrations.cameras.geometry.arrays import sample_indices
 from gradsurgery_integrations.losses import psnr, ssim
+from gradsurgery_integrations.scenes import Photo
 from gradsurgery_integrations.training.backbones.protocol import Backbone
 from gradsurgery_integrations.training.capture import Capture
 from gradsurgery_integrations.training.photos import over
@@ -63,7 +65,8 @@ def score_model(
 ) -> Metrics:
     """PSNR and SSIM overall, by regime and by view. `views` defaults to the held-out ones.
 
-    With no view to score, the means are None.
+    `published` has the same as Horizon-GS's code scores them, overall and by test set. With no
+    view to score, the means are None.
     """
     indices = capture.scored if views is None else views
     scores = {}
@@ -82,6 +85,7 @@ def score_model(
         **_means(list(scores.values())),
         "groups": groups,
         "regime_mean": _means(list(groups.values())),
+        "published": _published_means(capture, scores),
         "views": [
             {"index": index, "name": capture.scene.views[index].name, "group": name} | scores[index]
             for name, views in regimes.items()
@@ -116,14 +120,39 @@ def _refuse_diverged(trainer: Trainer) -> None:
 
 def _score(
     capture: Capture, model: Backbone, index: int, expose: Expose | None, lpips: Perceptual | None
-) -> dict[str, float] | None:
-    mask = capture.photos[index].mask
+) -> Metrics | None:
+    whole = capture.photos[index]
+    mask = whole.mask
     if mask is not None and not mask.any():
         return None
     render, photo = _render_and_photo(capture, model, index, expose)
+    perceptual = {} if lpips is None else {"lpips": lpips(render, photo, mask)}
+    published = _likeness(_as_published(render, whole), _as_published(whole.rgb, whole))
+    return {**_likeness(render, photo, mask), **perceptual, "published": published | perceptual}
+
+
+def _likeness(render: Tensor, photo: Tensor, mask: Tensor | None = None) -> dict[str, float]:
     decibels = float(psnr(render, photo, mask))
-    scores = {"psnr": min(decibels, _PERFECT_PSNR), "ssim": float(ssim(render, photo, mask))}
-    return scores if lpips is None else scores | {"lpips": lpips(render, photo, mask)}
+    return {"psnr": min(decibels, _PERFECT_PSNR), "ssim": float(ssim(render, photo, mask))}
+
+
+def _as_published(image: Tensor, photo: Photo) -> Tensor:
+    """Cut down to 8 bits, and black where the photo is hidden: those pixels count as perfect."""
+    levels = (image * 255 + 1e-3).floor_() / 255  # the margin keeps a photo's own levels
+    shown = photo.alpha if photo.mask is None else photo.mask
+    return levels if shown is None else levels * shown[..., None]
+
+
+def _published_means(capture: Capture, scores: dict[int, Metrics]) -> Metrics:
+    parts = defaultdict(list)
+    for index, score in scores.items():
+        parts[capture.scene.views[index].test_set].append(score["published"])
+    return {
+        **_means([score["published"] for score in scores.values()]),
+        "test_sets": {
+            name: {**_means(views), "views": len(views)} for name, views in parts.items() if name
+        },
+    }
 
 
 def _means(scores: list[dict[str, float]]) -> dict[str, Any]:

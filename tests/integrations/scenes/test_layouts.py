@@ -33,6 +33,8 @@ def test_uc_gs(tmp_path, train, test):
     assert names(scene, scene.train_indices) == trained
     shifted = [f"{folder}/{name}" for folder in (test, test + "d5") for name in evaluated]
     assert names(scene, scene.test_indices) == evaluated + shifted
+    sets = [view.test_set for view in scene.views if view.is_test]
+    assert sets == ["held-out"] * 2 + ["raised"] * 2 + ["tilted"] * 2
     assert_photos_match_views(scene)
 
     write_colmap_scene(tmp_path / "train_other")
@@ -54,6 +56,7 @@ def test_horizon_gs(tmp_path):
     scene = load_scene(tmp_path)
     assert names(scene, scene.test_indices) == ["aerial/cam/00.png", "street/cam/15.png"]
     assert "HorizonGS" in scene.split
+    assert [view.test_set for view in scene.views if view.test_set] == ["aerial", "street"]
     assert_photos_match_views(scene)
 
 
@@ -71,7 +74,9 @@ def test_matrix_city_merged(tmp_path):
         write_json(folder / f"transforms_{split}.json", document)
     scene = load_scene(folder)
     assert [view.is_test for view in scene.views] == ["/test/" in name for name in names(scene)]
-    assert len(scene.test_indices) == 4
+    assert [view.test_set for view in scene.views if view.is_test] == ["aerial"] * 2 + [
+        "street"
+    ] * 2
     assert (scene.poses[:, 3] == (0, 0, 0, 1)).all()
     assert_photos_match_views(scene)
 

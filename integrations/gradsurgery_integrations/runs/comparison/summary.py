@@ -24,6 +24,10 @@ def summarise(results: Mapping[str, Runs]) -> dict[str, Any]:
     for metric in ("psnr", "ssim"):
         for variant, scores in zip(variants, _scores(list(results.values()), metric), strict=True):
             variant[metric] = scores
+        if all("published" in run for run in everything):  # the first release kept none
+            published = _published(list(results.values()), metric)
+            for variant, scores in zip(variants, published, strict=True):
+                variant[metric]["published"] = scores
     return {
         "version": COMPARISON_VERSION,
         "seeds": [run["settings"]["seed"] for run in next(iter(results.values()))],
@@ -63,4 +67,17 @@ def _scores(variants: list[Runs], metric: str) -> list[dict[str, Any]]:
             "all_views": views[row],
         }
         for row in range(len(variants))
+    ]
+
+
+def _published(variants: list[Runs], metric: str) -> list[dict[str, Any]]:
+    scores = [[run["published"] for run in runs] for runs in variants]
+    parts = {
+        name: against_first([[run["test_sets"][name][metric] for run in runs] for runs in scores])
+        for name in scores[0][0]["test_sets"]
+    }
+    views = against_first([[run[metric] for run in runs] for runs in scores])
+    return [
+        {"test_sets": {name: column[row] for name, column in parts.items()}, "all_views": overall}
+        for row, overall in enumerate(views)
     ]

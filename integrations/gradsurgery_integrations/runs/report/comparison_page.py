@@ -24,6 +24,7 @@ def comparison_page(comparison: dict[str, Any], title: str, galleries: list[dict
             metric.upper(),
             tables.comparison_table(comparison, metric),
             tables.difference_table(comparison, metric),
+            tables.published_comparison_table(comparison, metric),
         )
         for metric in ("psnr", "ssim")
     ]
@@ -34,6 +35,7 @@ def comparison_page(comparison: dict[str, Any], title: str, galleries: list[dict
         galleries=galleries,
         sections=sections,
         note=tables.noise_note(comparison),
+        published_note=tables.PUBLISHED_NOTE,
         curves=charts.psnr_curves(panels),
         settings=settings_table(comparison["settings"]),
     )

@@ -5,9 +5,30 @@ from __future__ import annotations
 from typing import Any
 
 Rows = list[list[str]]
+PUBLISHED_NOTE = (
+    "As published: scored as Horizon-GS's code does, on 8-bit images whose masked pixels are black "
+    "and count."
+)
 
 
 def score_table(metrics: dict[str, Any]) -> Rows:
+    lines = [(name, group, group["views"]) for name, group in metrics["groups"].items()]
+    if len(lines) > 1:
+        lines.append(("mean of regimes", metrics["regime_mean"], ""))
+        lines.append(("all views", metrics, len(metrics["views"])))
+    return _score_rows(metrics, "Regime", lines)
+
+
+def published_table(metrics: dict[str, Any]) -> Rows:
+    published = metrics["published"]
+    lines = [(name, part, part["views"]) for name, part in published["test_sets"].items()]
+    lines.append(("all views", published, len(metrics["views"])))
+    return _score_rows(metrics, "As published", lines)
+
+
+def _score_rows(
+    metrics: dict[str, Any], title: str, lines: list[tuple[str, dict[str, Any], Any]]
+) -> Rows:
     columns = {"PSNR": ("psnr", 2), "SSIM": ("ssim", 3)}
     if "lpips_network" in metrics:
         columns[f"LPIPS ({metrics['lpips_network']})"] = "lpips", 3
@@ -19,12 +40,7 @@ def score_table(metrics: dict[str, Any]) -> Rows:
             str(views),
         ]
 
-    rows = [["Regime", *columns, "Views"]]
-    rows += [row(name, group, group["views"]) for name, group in metrics["groups"].items()]
-    if len(metrics["groups"]) > 1:
-        rows.append(row("mean of regimes", metrics["regime_mean"], ""))
-        rows.append(row("all views", metrics, len(metrics["views"])))
-    return rows
+    return [[title, *columns, "Views"], *(row(*line) for line in lines)]
 
 
 def file_score(scores: dict[str, Any]) -> str:
@@ -51,17 +67,29 @@ def variance_table(split: dict[str, Any]) -> Rows:
 
 def comparison_table(comparison: dict[str, Any], metric: str) -> Rows:
     """Mean ± standard deviation over seeds. The last columns are Gaussians and seconds."""
-    digits = 2 if metric == "psnr" else 3
     rows = [[metric.upper(), *_column_names(comparison), "Gaussians", "Seconds"]]
     for variant in comparison["variants"]:
-        cells = [
-            f"{score['mean']:.{digits}f}"
-            + ("" if score["sd"] is None else f" ± {score['sd']:.{digits}f}")
-            for score in _columns(variant[metric])
-        ]
+        cells = [_spread(score, metric) for score in _columns(variant[metric])]
         cost = [f"{variant['gaussians']:,.0f}", f"{variant['seconds']:.1f}"]
         rows.append([variant["name"], *cells, *cost])
     return rows
+
+
+def published_comparison_table(comparison: dict[str, Any], metric: str) -> Rows:
+    """Empty if some run is from before these scores were kept."""
+    rows: Rows = []
+    for variant in comparison["variants"]:
+        if published := variant[metric].get("published"):
+            columns = {**published["test_sets"], "all views": published["all_views"]}
+            rows = rows or [[f"{metric.upper()} as published", *columns]]
+            rows.append([variant["name"], *(_spread(score, metric) for score in columns.values())])
+    return rows
+
+
+def _spread(score: dict[str, Any], metric: str) -> str:
+    digits = 2 if metric == "psnr" else 3
+    deviation = "" if score["sd"] is None else f" ± {score['sd']:.{digits}f}"
+    return f"{score['mean']:.{digits}f}{deviation}"
 
 
 def difference_table(comparison: dict[str, Any], metric: str) -> Rows:

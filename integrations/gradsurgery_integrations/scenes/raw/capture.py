@@ -38,6 +38,7 @@ class Shot:
     is_test: bool = False
     depth: float | None = None
     fault: Fault | None = None
+    test_set: str | None = None
 
     @classmethod
     def failed(cls, name: str, folder: Path, image: str, error: Exception) -> "Shot":
