@@ -46,6 +46,16 @@ gpu-check: $(VENV)/.dev
 	$(RUN) -m tests.benchmarks --quick
 	$(RUN) -m gradsurgery_integrations demo
 
+# Saves each run as it ends, and goes on where it stopped. CHECK= skips gpu-check.
+# make gpu-study SCENE=path/to/train GSPLAT=path/to/checkout GSPLAT_PYTHON=its/python MINUTES=25
+MINUTES ?= 60
+CHECK ?= $(MAKE) gpu-check
+.PHONY: gpu-study
+gpu-study: $(VENV)/.dev
+	$(RUN) -m tests.benchmarks.gpu_study --minutes $(MINUTES) --check "$(CHECK)" \
+		$(if $(SCENE),--scene "$(SCENE)") $(if $(GSPLAT),--gsplat "$(GSPLAT)") \
+		$(if $(GSPLAT_PYTHON),--gsplat-python "$(GSPLAT_PYTHON)") $(STUDY_FLAGS)
+
 # The library, the sampler and the splatting helpers on the oldest and the newest stack.
 test-floor: .venv-floor/.ready
 	OMP_NUM_THREADS=1 .venv-floor/bin/python -m pytest -q -n 2 --dist loadfile $(CORE_TESTS)
