@@ -32,6 +32,7 @@ class Layout:
         return [(float(x), float(y)) for x in xs for y in ys]
 
 
+#: The street plans that `write_city` can build.
 LAYOUTS = {
     "block": Layout(blocks=(4, 4), horizon=(150, 150, 110)),
     "anisotropic": Layout(blocks=(8, 2), horizon=(210, 130, 110)),

@@ -15,7 +15,14 @@ from gradsurgery_integrations.training.settings import Budget, DataOptions
 
 @dataclass
 class CompareCommand:
-    """Train recipes over seeds and test the differences. Run it again to go on where it stopped."""
+    """Train recipes over seeds and test the differences. Run it again to go on where it stopped.
+
+    A variant is RECIPE or RECIPE:NAME=VALUE,... A name is any recipe flag, backbone, renders,
+    max_gaussians, rule.OPTION, or budget, which is a factor on the renders.
+
+    Finished runs are kept under a hash of their settings and the scene, but not of the code: use a
+    new folder after changing that. Several jobs share the device, which inflates their seconds.
+    """
 
     scene: tyro.conf.Positional[Path]
     """A COLMAP or transforms.json scene, or a folder of photos without poses."""

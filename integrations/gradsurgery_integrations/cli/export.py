@@ -13,7 +13,18 @@ from gradsurgery_integrations.runs.storage import refuse_existing, require_folde
 
 @dataclass
 class ExportCommand:
-    """Write a model as a PLY, by default as trained, or as an SPZ, by default ready to share."""
+    """Write a model as a PLY, by default as trained, or as an SPZ, by default ready to share.
+
+    In an upright file, up is +y in an SPZ and -y in a PLY, as SuperSplat's viewer expects, and the
+    front faces a camera 3 units from the origin.
+
+    Without the sky, a file keeps what lies within twice the Gaussians' median distance from their
+    centre, or as far out as the cameras if that is more. It also drops what is above both the
+    cameras and the nearest sparse points.
+
+    A refit imitates the model's renders for a tenth as many steps as the run had renders, or 3,000
+    for a PLY. If that scores lower on training views than no fit, the Gaussians are left unchanged.
+    """
 
     model: tyro.conf.Positional[Path]
     """A run's folder, or a 3DGS PLY."""

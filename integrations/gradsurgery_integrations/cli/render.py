@@ -17,7 +17,12 @@ _OTHER_MEDIA = (".avi", ".exr", ".gif", ".jpeg", ".jpg", ".mkv", ".mov", ".webm"
 
 @dataclass
 class RenderCommand:
-    """Render a flight through the capture as a video, or pictures from given cameras."""
+    """Render a flight through the capture as a video, or pictures from given cameras.
+
+    The flight follows the training cameras of each regime, farthest first, and does not look for
+    obstacles. Given --cameras, it follows those in the order of their names. Pictures from the
+    scene's own cameras have their photos' exposure, and everything else has the model's.
+    """
 
     model: tyro.conf.Positional[Path]
     """A run's folder, or a 3DGS PLY."""

@@ -35,7 +35,16 @@ class Address:
 
 @dataclass
 class ViewCommand:
-    """Look at a model in the browser, with its cameras, photos and the pull of each regime."""
+    """Look at a model in the browser, with its cameras, photos and the pull of each regime.
+
+    Drag to orbit, right-drag to pan and scroll to zoom. A click on a camera goes there, and shows
+    its photo and PSNR.
+
+    With two regimes, Gaussians can be coloured by the regime whose views give them the longest
+    gradients, or pink where the regimes' mean gradients cancel. Both use up to 48 training views of
+    each. Near convergence the gradients must cancel wherever both regimes still pull, so pink marks
+    a compromise, however small.
+    """
 
     model: tyro.conf.Positional[Path]
     """A run's folder, or a 3DGS PLY."""

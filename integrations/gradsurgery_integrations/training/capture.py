@@ -30,6 +30,20 @@ class Capture:
     """Cameras and photos on the device, the views to train on and the views to score.
 
     Poses or points that the scene lacks are computed, and kept in `sfm_folder` if there is one.
+
+    - With under 100 points, more are triangulated from the training photos, and the poses stay as
+      they are. If that fails, points are placed at random depths behind random pixels.
+    - Without poses, structure from motion runs on features found at up to 1,600 pixels, outside the
+      masks. Up to 60 photos, all pairs are matched. Beyond that, each is matched with the 5 that
+      follow it by name and the 25 that look most alike. Photos share a focal length and one radial
+      term if they agree in size and in EXIF's camera and lens, or without EXIF in size and folder.
+
+    The scene's extent, which sets the step size of positions, is 3DGS's: 1.1 times the cameras'
+    largest distance from their mean. Stray cameras beyond a twofold gap in distance do not count.
+
+    Gaussians just before a camera smear over its image, so they are culled nearer than 4% of the
+    view's median depth, or of the extent if that is less. A view without a depth culls at 1% of
+    the extent, or at a fifth of the distance to its 8th nearest point if that is less.
     """
 
     def __init__(

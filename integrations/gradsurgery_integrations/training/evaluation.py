@@ -26,6 +26,7 @@ _PERFECT_PSNR = 100.0  # JSON has no infinity
 
 
 def render_and_photo(trainer: Trainer, index: int) -> tuple[Tensor, Tensor]:
+    """A view's render and its photo as they are scored, each H x W x 3 in 0..1."""
     return _render_and_photo(trainer.capture, trainer.backbone, index, trainer.expose)
 
 

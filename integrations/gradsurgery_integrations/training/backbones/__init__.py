@@ -10,7 +10,7 @@ from gradsurgery_integrations.training.recipes import require
 if TYPE_CHECKING:
     from gradsurgery_integrations.training.backbones.protocol import Backbone, Setup
 
-# Named rather than imported, so that listing them imports neither torch nor gsplat.
+#: Each backbone's class, as a path, so that listing them imports neither torch nor gsplat.
 BACKBONES = {
     "vanilla": f"{__name__}.vanilla:Vanilla",
     "pixel": f"{__name__}.pixel:Pixel",

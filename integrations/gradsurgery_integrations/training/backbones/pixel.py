@@ -30,6 +30,11 @@ class PixelStrategy(CappedStrategy):
 
 
 class Pixel(Vanilla):
-    """The Pixel-GS backbone."""
+    """Pixel-GS (Zhang et al., 2024, arXiv 2403.15530): 3DGS with another densification statistic.
+
+    A Gaussian grows when Σ pixels · damping · gradient norm / Σ pixels, over views, exceeds 0.0002.
+    `pixels` counts those that it contributed to, and damping = min(1, (depth / (0.37 · extent))²).
+    Parameter gradients are not changed. On CUDA, counting pixels needs Triton.
+    """
 
     strategy_class = PixelStrategy

@@ -67,6 +67,7 @@ class Recipe:
 
 _CROSSGRAD = Recipe(views_per_step=2, pairing="balanced", grouping="median", rule="symmetric")
 
+#: The recipes that `--recipe` names.
 RECIPES = {
     "default": replace(
         _CROSSGRAD,

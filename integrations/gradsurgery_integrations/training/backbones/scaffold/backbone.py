@@ -23,7 +23,29 @@ _INITIAL_SHARE = 0.8  # of the cap, at most, so that there is room to grow
 
 
 class Scaffold:
-    """The Scaffold-GS backbone: anchors, and networks that decode Gaussians from them."""
+    """Scaffold-GS (Lu et al., 2024, arXiv 2312.00109): anchors that networks decode.
+
+    An anchor has a fixed position, a 32-value feature, ten offsets and two scales. The cap counts
+    ten Gaussians for each. In row scope a row is an anchor, and each network is one unit.
+
+    Anchors start one to a voxel of a quarter of the points' median spacing. From 5% to 50% of the
+    run they grow in empty voxels of 16, 4 and 1 times that size. Those whose opacities sum to less
+    than 0.005, on average over the views that see them, are pruned.
+
+    It differs from the authors' code in these ways:
+
+    - The networks get log(1 + distance / extent), since hybrid captures span many distances.
+    - There is no feature bank and no appearance embedding.
+    - The offsets' learning rate is 0.02 scene extents, and the loss gains 0.001 times the summed
+      volume of the Gaussians drawn. The authors' values depend on the scene's units.
+    - The opacity network's bias starts 0.3 higher, as Gaussians that start off get no gradient.
+    - Growth is judged by a voxel's mean gradient, not by each Gaussian's.
+    - Anchors out of view are decoded too, so that the host never waits for the GPU to select them.
+
+    Viewers run no networks, so the PLY is baked: each Gaussian starts as the average of what the
+    training cameras decode, and is fitted to the model's renders. It scores below the model. The
+    fit is not counted in `seconds`, and has not run on a GPU.
+    """
 
     per_row = ("features", "offsets", "offset_scales", "scales")
 
