@@ -37,6 +37,7 @@ class LeadingRun(Run):
         return self._shared
 
     def warm_up(self) -> None:
+        super().warm_up()  # first and alone: two ranks must not compile gsplat into one folder
         capture = self.trainer.capture
         options = replace(capture.options, device=capture.device.type)
         settings = replace(self.trainer.settings, start=None)  # its Gaussians come with the state
@@ -44,7 +45,6 @@ class LeadingRun(Run):
         self._team.announce(
             Invitation(capture.path, options, capture.sfm_folder, settings, identity)
         )
-        super().warm_up()
         _get_together(self._team, self._shared)
 
     def metrics(self) -> Metrics:
