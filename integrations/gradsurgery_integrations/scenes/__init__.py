@@ -23,7 +23,8 @@ or without underscores. A frame's own comes before the shared one.
 - `fov_x` and `fov_y` are in degrees if above π, and else in radians.
 
 **Photos** are looked for in `images/`, the scene folder and beside the model, and otherwise in the
-one sub-folder that has them. A name may differ in letter case or extension.
+one sub-folder that has them. A name may differ in letter case or extension. On Linux, names
+beyond ASCII need a UTF-8 locale or Python's UTF-8 mode (`PYTHONUTF8=1`).
 
 - Distorted and fisheye photos are undistorted to a pinhole of the same size and focal length, and
   pixels that the lens never saw are masked. Panoramas give poses only.
