@@ -1,14 +1,15 @@
-"""Train Gaussian splats on a near and a far view per step, against gsplat's own API.
+"""Train Gaussian splats with our recipe or the paper's, against gsplat's own API.
 
     python examples/train_gsplat.py                # on a small generated city
     python examples/train_gsplat.py --scene PATH   # on a COLMAP or transforms.json scene
 
-The lines marked `# +` are all that differs from a one-view gsplat loop.
+The lines marked `# +` are all that differs from a stock gsplat loop.
 """
 
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import gsplat
 import numpy as np
@@ -17,14 +18,12 @@ import tyro
 from rich.progress import track
 from scipy.spatial import KDTree
 
-from gradsurgery import ReconciledOptimizer
 from gradsurgery_integrations import raster
-from gradsurgery_integrations.cameras import AltitudeBalancedSampler
 from gradsurgery_integrations.city import write_city
 from gradsurgery_integrations.losses import photometric_loss, psnr
 from gradsurgery_integrations.scene_regimes import split_scene
 from gradsurgery_integrations.scenes import Scene, View, load_scene
-from gradsurgery_integrations.splatting import multi_view
+from gradsurgery_integrations.splatting import GsplatDropIn
 
 SH_DEGREE = 3
 SH_CONSTANT = 0.28209479177387814
@@ -37,8 +36,8 @@ class Config:
     """A capture with sparse points. By default, a generated city."""
     out: Path = Path("results/train_gsplat.ply")
     steps: int = 1000
-    """Each renders one view of every regime."""
-    rule: str = "symmetric"
+    recipe: Literal["default", "crossgrad"] = "default"
+    """The paper's "crossgrad" renders two views per step."""
     downscale: int = 1
     device: str = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -91,7 +90,7 @@ def render(
     return colors[0], info
 
 
-def train(scene: Scene, splats: torch.nn.ParameterDict, config: Config) -> None:
+def train(scene: Scene, splats: torch.nn.ParameterDict, config: Config) -> GsplatDropIn:
     optimizers = {
         name: torch.optim.Adam([splats[name]], lr=lr, eps=1e-15)
         for name, lr in learning_rates(scene).items()
@@ -102,32 +101,41 @@ def train(scene: Scene, splats: torch.nn.ParameterDict, config: Config) -> None:
         refine_stop_iter=config.steps // 2,
         refine_every=min(100, max(1, config.steps // 5)),
     )
-    strategy = multi_view(strategy)  # + statistics per view, refinement once per step
-    state = strategy.initialize_state(scene_scale=extent_of(scene))
-    opt = ReconciledOptimizer(optimizers, rule=config.rule)  # +
     training = scene.train_indices
-    sampler = AltitudeBalancedSampler(labels=split_scene(scene).labels[training])  # +
+    dropin = GsplatDropIn(
+        optimizers, scene.poses[training], config.steps, recipe=config.recipe
+    )  # +
+    strategy = dropin.strategy(strategy)  # +
+    state = strategy.initialize_state(scene_scale=extent_of(scene))
 
     for step in track(range(config.steps), "Training"):
         sh_degree = min(SH_DEGREE, step * 2 * SH_DEGREE // config.steps)
-        for _regime, drawn in opt.grouped(next(sampler)):  # + {"near": 17, "far": 203}
-            image, info = render(splats, scene.views[training[drawn]], sh_degree)
-            photo = scene.photo(training[drawn]).rgb.to(image.device)
+        picked = int(torch.randint(len(training), ()))
+        for index in dropin.views(step, picked):  # +
+            image, info = render(splats, scene.views[training[index]], sh_degree)
+            photo = scene.photo(training[index]).rgb.to(image.device)
+            image = dropin.fitted(image[None], photo[None], index)[0]  # +
             strategy.step_pre_backward(splats, optimizers, state, step, info)
             photometric_loss(image, photo).backward()
-        opt.step()  # every .grad now holds the reconciled gradient
-        opt.zero_grad()
+        for optimizer in optimizers.values():
+            optimizer.step()
+            optimizer.zero_grad()
         decay.step()
         strategy.step_post_backward(splats, optimizers, state, step, info)
+    return dropin
 
 
 @torch.no_grad()
-def evaluate(scene: Scene, splats: torch.nn.ParameterDict) -> dict[str, float]:
+def evaluate(
+    scene: Scene, splats: torch.nn.ParameterDict, dropin: GsplatDropIn | None = None
+) -> dict[str, float]:
     """Mean PSNR over each regime's test views."""
     regimes, scores = split_scene(scene), {}
     for index in scene.test_indices:
-        image = render(splats, scene.views[index])[0].clamp(0, 1)
-        score = psnr(image, scene.photo(index).rgb.to(image.device)).item()
+        image = render(splats, scene.views[index])[0]
+        if dropin is not None:
+            image = dropin.shown(image[None], scene.poses[[index]])[0]  # +
+        score = psnr(image.clamp(0, 1), scene.photo(index).rgb.to(image.device)).item()
         scores.setdefault(regimes.names[regimes.labels[index]], []).append(score)
     return {regime: float(np.mean(values)) for regime, values in scores.items()}
 
@@ -139,8 +147,7 @@ def main(config: Config) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as scratch:
         scene = load_scene(config.scene or write_city(scratch), downscale=config.downscale)
         splats = create_splats(scene, config.device)
-        train(scene, splats, config)
-        scores = evaluate(scene, splats)
+        scores = evaluate(scene, splats, train(scene, splats, config))
     config.out.parent.mkdir(parents=True, exist_ok=True)
     gsplat.export_splats(**splats, save_to=str(config.out))
     print(", ".join(f"{regime} {score:.2f} dB" for regime, score in scores.items()))

@@ -1,6 +1,9 @@
 """Glue for Gaussian splatting trainers that render several views per step. Imports torch only."""
 
 from gradsurgery_integrations.splatting.batches import view_batches
+from gradsurgery_integrations.splatting.drop_in.for_gsplat import GsplatDropIn
+from gradsurgery_integrations.splatting.drop_in.for_inria import InriaDropIn
+from gradsurgery_integrations.splatting.drop_in.inria_exposure import with_saved_exposure
 from gradsurgery_integrations.splatting.dropout import few_view_dropout
 from gradsurgery_integrations.splatting.exposure.table import Exposure
 from gradsurgery_integrations.splatting.inria import StepViews, current_optimizer
@@ -14,6 +17,8 @@ from gradsurgery_integrations.splatting.strategy import MultiViewStrategy, multi
 
 __all__ = [
     "Exposure",
+    "GsplatDropIn",
+    "InriaDropIn",
     "MultiViewStrategy",
     "Seeds",
     "StepViews",
@@ -30,4 +35,5 @@ __all__ = [
     "split_long_axis",
     "to_unit_length",
     "view_batches",
+    "with_saved_exposure",
 ]

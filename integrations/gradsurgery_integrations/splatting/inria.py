@@ -11,23 +11,11 @@ from torch.optim import Optimizer
 from gradsurgery_integrations.cameras import AltitudeBalancedSampler
 
 
-class StepViews:
-    """Each step's cameras, and their renders, kept for the code that follows the loop.
+class KeptViews:
+    """The renders of one step, kept for the code that follows the loop over its views."""
 
-    Args:
-        cameras: The list from `scene.getTrainCameras()`.
-        sampler_options: Passed to `AltitudeBalancedSampler`, such as `points` or `labels`.
-    """
-
-    def __init__(self, cameras: Sequence[Any], **sampler_options: Any) -> None:
-        self._cameras = list(cameras)  # a copy: these trainers pop from their lists
-        self.sampler = AltitudeBalancedSampler(self._cameras, **sampler_options)
+    def __init__(self) -> None:
         self._kept: list[dict[str, Any]] = []
-
-    def draw(self) -> dict[str, Any]:
-        """Begin a step: `{group name: camera}`, for `ReconciledOptimizer.grouped`."""
-        self._kept = []
-        return {name: self._cameras[index] for name, index in next(self.sampler).items()}
 
     def keep(self, rendered: Mapping[str, Any], **more: Any) -> None:
         """Keep what `render` returned for one view, and anything else that is per view."""
@@ -53,6 +41,25 @@ class StepViews:
                 "their radii do not line up; combine the masks that selected them instead"
             )
         return torch.stack(masks).any(0)
+
+
+class StepViews(KeptViews):
+    """Each step's cameras, and their renders, kept for the code that follows the loop.
+
+    Args:
+        cameras: The list from `scene.getTrainCameras()`.
+        sampler_options: Passed to `AltitudeBalancedSampler`, such as `points` or `labels`.
+    """
+
+    def __init__(self, cameras: Sequence[Any], **sampler_options: Any) -> None:
+        super().__init__()
+        self._cameras = list(cameras)  # a copy: these trainers pop from their lists
+        self.sampler = AltitudeBalancedSampler(self._cameras, **sampler_options)
+
+    def draw(self) -> dict[str, Any]:
+        """Begin a step: `{group name: camera}`, for `ReconciledOptimizer.grouped`."""
+        self._kept = []
+        return {name: self._cameras[index] for name, index in next(self.sampler).items()}
 
 
 def current_optimizer(gaussians: Any) -> Mapping[str, Optimizer]:

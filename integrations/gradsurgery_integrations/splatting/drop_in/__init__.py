@@ -1,0 +1,1 @@
+"""What helps in our own trainer, as a few lines for the trainers of others."""
