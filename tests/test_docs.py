@@ -99,6 +99,13 @@ def test_every_name_that_the_manual_imports_is_in_the_reference():
     assert shown <= listed
 
 
+def test_every_package_that_declares_public_names_has_a_page():
+    declaring = {name for name, file in SOURCES.items() if "\n__all__ = " in text_of(file)}
+    public = {name for name in declaring if name.count(".") <= 1 and "._" not in name}
+    assert "gradsurgery.rules" in public
+    assert public <= set(reference_pages.MODULES)
+
+
 def test_a_function_property_or_constant_without_a_docstring_is_found(monkeypatch):
     monkeypatch.setattr(rules.make_rule, "__doc__", None)
     monkeypatch.setattr(VarianceSplit, "verdict", property(lambda self: ""))
