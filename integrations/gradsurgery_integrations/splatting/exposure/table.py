@@ -93,9 +93,11 @@ class Exposure:
         return _shaped_as(image, corrected(_channels_last(image), correction))
 
     def state_dict(self) -> dict[str, Any]:
+        """A copy of every photo's correction, to save with a checkpoint."""
         return {"version": STATE_VERSION, "table": self._table.clone()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Load what `state_dict` gave. A state for another number of cameras is refused."""
         if state.get("version") != STATE_VERSION or "table" not in state:
             raise ValueError(
                 f"expected an exposure state of version {STATE_VERSION}, "
