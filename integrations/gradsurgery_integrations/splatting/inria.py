@@ -46,6 +46,9 @@ class KeptViews:
 class StepViews(KeptViews):
     """Each step's cameras, and their renders, kept for the code that follows the loop.
 
+    For a loop of your own; `InriaDropIn` is the short way. Call `keep(render_pkg, **more)` once per
+    view. Then `each(*keys)` gives one tuple per view, and `visible()` what any of them saw.
+
     Args:
         cameras: The list from `scene.getTrainCameras()`.
         sampler_options: Passed to `AltitudeBalancedSampler`, such as `points` or `labels`.
