@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gradsurgery_integrations.cli.terminal import print_table, progress_bar
-from gradsurgery_integrations.runs.comparison.variants import ONE_VIEW_TUNED, parse_variant
+from gradsurgery_integrations.runs.comparison.variants import parse_variant
 from gradsurgery_integrations.runs.lock import LOCK, locked
 from gradsurgery_integrations.runs.storage import write_json
 from gradsurgery_integrations.training.settings import Budget, DataOptions
@@ -14,10 +14,9 @@ from gradsurgery_integrations.training.settings import Budget, DataOptions
 if TYPE_CHECKING:
     from gradsurgery_integrations.training.run import Run
 
-# The middle one shows how much of the gain is tuning, which needs no second view.
 _CONTENDERS = {
     "One-view 3DGS": ("vanilla", "vanilla"),
-    "One view, our tuning": (ONE_VIEW_TUNED, "one_view_tuned"),
+    "CrossGrad-GS": ("crossgrad", "crossgrad"),
     "gradsurgery default": ("default", "default"),
 }
 
@@ -77,11 +76,11 @@ def _print_summary(scores: dict[str, dict[str, Any]]) -> None:
         rows.append([title, *(f"{c['psnr']:.2f}" for c in columns), f"{metrics['seconds']:.0f}"])
     print()
     print_table(rows)
-    stock, tuned, ours = (metrics["regime_mean"]["psnr"] for metrics in scores.values())
+    stock, paper, ours = (metrics["regime_mean"]["psnr"] for metrics in scores.values())
     print(
-        f"\nOn the mean, with one seed: {tuned - stock:+.2f} dB from step size, antialiasing, "
-        f"a better start and splitting, then {ours - tuned:+.2f} dB from pairing near and far "
-        "views and balancing their gradients."
+        f"\nAgainst one-view 3DGS, on the mean and with one seed: {paper - stock:+.2f} dB from "
+        f"the paper's surgery on near and far views, and {ours - stock:+.2f} dB from our default's "
+        "step size, gradients of one length, antialiasing and densification."
     )
 
 

@@ -60,7 +60,8 @@ class TrainCommand:
         name = parser.parse_known_args(arguments)[0].recipe
         required: Any = tyro.MISSING
         method, ranks = named_recipe(name), rank_and_size()[1]
-        method = replace(method, views_per_step=max(method.views_per_step, ranks))
+        if method.views < ranks:
+            method = replace(method, views_per_step=ranks)
         return cls(required, required, recipe=name, method=method)
 
     def run(self) -> None:
@@ -132,7 +133,7 @@ class TrainCommand:
     def _fit_to_ranks(self, saved: dict[str, Any] | None) -> dict[str, Any]:
         """Refuse idle ranks. Return what the run must keep if it is resumed on other ranks."""
         ranks = rank_and_size()[1]
-        views = self.method.views_per_step
+        views = self.method.views
         if views < ranks:
             raise ValueError(
                 f"--views-per-step {views} leaves some of the {ranks} ranks without a view: "
@@ -144,7 +145,7 @@ class TrainCommand:
                     f"{self.out} was started with --views-per-step {started}, which leaves some "
                     f"of the {ranks} ranks without a view: resume it on at most {started}"
                 )
-        elif named_recipe(self.recipe).views_per_step < views == ranks:
+        elif named_recipe(self.recipe).views < views == ranks:
             print(f"Rendering {views} views per step, one on each rank (--views-per-step {views}).")
             return {"views_per_step": views}
         return {}

@@ -19,7 +19,14 @@ CHECKPOINT_VERSION = 2
 Checkpoint = dict[str, Any]
 
 # Options that came after format 1, as its runs had them.
-_FORMAT_1_RECIPE = {"exposure": False, "size_limit": False, "fit_decay": True}
+_FORMAT_1_RECIPE = {
+    "exposure": False,
+    "size_limit": False,
+    "fit_decay": True,
+    "unit_length": False,
+    "short_memory": False,
+    "prune_unused": False,
+}
 _FORMAT_1_DATA = {"train_on_all": False}
 
 
@@ -64,6 +71,11 @@ def load_checkpoint(run: Run, path: Path) -> None:
     content = read_checkpoint(path)
     saved, pinned = content["settings"], content["pinned"]
     capture, given = run.trainer.capture.as_started(saved), run.trainer.settings
+    if content["version"] == 1:  # its default recipe took two views and filled gaps
+        open_choices = [
+            n for n in ("views_per_step", "pairing") if getattr(given.recipe, n) is None
+        ]
+        pinned |= {name: saved[name] for name in (*open_choices, "fill_gaps") if name in saved}
     settings = replace(given, recipe=replace(given.recipe, **pinned))
     identity = identify(capture, settings)
     if content["version"] == 1:  # what it has no record of cannot be compared

@@ -100,6 +100,8 @@ class Settings:
         """The settings by flag name, in JSON's types."""
         return {
             **asdict(self.recipe),
+            "views_per_step": self.recipe.views,
+            "pairing": self.recipe.drawing,
             "ratio": [float(weight) for weight in self.recipe.ratio],
             "rule_options": sorted(self.recipe.rule_options),
             **asdict(self.budget),

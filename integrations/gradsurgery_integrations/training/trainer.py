@@ -19,6 +19,7 @@ from gradsurgery_integrations.splatting import (
     few_view_dropout,
     late_decay,
     short_run_boost,
+    to_unit_length,
 )
 from gradsurgery_integrations.training.backbones import build_backbone
 from gradsurgery_integrations.training.backbones.protocol import Rendering, Setup
@@ -31,6 +32,7 @@ from gradsurgery_integrations.training.settings import Settings
 from gradsurgery_integrations.training.start import adopt
 
 _READ_AHEAD = 8  # views
+_SHORT_MEMORY = (0.8, 0.99)
 
 
 class Outcome(NamedTuple):
@@ -49,12 +51,12 @@ class Trainer:
         self.steps, self.renders, self.seconds = 0, 0, 0.0
         self._started = 0.0
         recipe = settings.recipe
-        self.schedule = Schedule(settings.budget.renders, recipe.views_per_step)
+        self.schedule = Schedule(settings.budget.renders, recipe.views)
         self.sampler = AltitudeBalancedSampler(
             labels=capture.split(recipe.grouping).subset(capture.train),
             seed=settings.seed,
-            pairing=recipe.pairing,
-            views_per_step=recipe.views_per_step,
+            pairing=recipe.drawing,
+            views_per_step=recipe.views,
             ratio=recipe.ratio or None,
             world_size=1,
         )
@@ -66,6 +68,9 @@ class Trainer:
             self.backbone = build_backbone(settings.budget.backbone, self._setup())
         if settings.start is not None:
             adopt(self.backbone, settings.start.splats)
+        if recipe.short_memory:
+            for optimizer in self.backbone.optimizers.values():
+                optimizer.param_groups[0]["betas"] = _SHORT_MEMORY
         rule = make_rule(recipe.rule, **recipe.rule_arguments())
         self.optimizer = ReconciledOptimizer(
             self.backbone.optimizers,
@@ -122,6 +127,8 @@ class Trainer:
         if self.exposure is not None:
             for view, entry in fitted.items():
                 self.exposure.set_entry(view, entry)
+        if self.settings.recipe.unit_length:
+            to_unit_length(self.parameters())
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.backbone.after_step(self.steps)

@@ -188,7 +188,8 @@ def test_a_start_keeps_its_gaussians_and_gains_those_of_new_ground(
         points.writelines(f"{900 + i} {9 + i / 20} 0 0 9 9 9 0.1\n" for i in range(30))
     assert train(wider, tmp_path / "more", *flags) == 0
     assert (read_ply(tmp_path / "more/splats.ply")["x"] > 8.5).sum() >= 30
-    assert metrics_in(tmp_path / "more")["gaussians"] == pytest.approx(trained + 30, abs=5)
+    # A few old points come back too: those whose Gaussians were pruned.
+    assert 30 <= metrics_in(tmp_path / "more")["gaussians"] - trained <= 40
 
     monkeypatch.setattr("gradsurgery_integrations.training.settings.DEFAULT_CAPS", {"cpu": 100})
     assert train(scene, tmp_path / "same", *flags) == 0

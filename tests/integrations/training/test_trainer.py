@@ -155,7 +155,8 @@ def test_the_default_starts_sharper_and_steps_further(capture):
 
 @pytest.mark.parametrize("cap", [16, 300, 5000])
 def test_extra_seeds_take_at_most_a_quarter_of_the_cap(scene, cap, device):
-    backbone = short_run(load(scene, device), cap=cap).trainer.backbone
+    recipe = replace(RECIPES["default"], fill_gaps=True)
+    backbone = short_run(load(scene, device), recipe, cap=cap).trainer.backbone
     extra = sum(len(seeds.points) for seeds in backbone.setup.extra_seeds)
     assert 0 < extra <= cap // 4
     assert backbone.gaussians == min(cap, 300 + extra)

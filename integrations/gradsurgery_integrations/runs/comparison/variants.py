@@ -15,11 +15,9 @@ from gradsurgery_integrations.training.recipes import (
 )
 from gradsurgery_integrations.training.settings import Budget, Settings
 
-ONE_VIEW_TUNED = "default:views_per_step=1,pairing=random"
-
 # The others are tested against a preset's first variant.
 PRESETS = {
-    "main": ("default", "vanilla", "crossgrad", ONE_VIEW_TUNED),
+    "main": ("default", "vanilla", "crossgrad", "default:views_per_step=2"),
     "paper": (
         "crossgrad",
         "vanilla:budget=0.5",  # as many steps as the two-view recipes

@@ -44,28 +44,27 @@ class CappedStrategy:
         """Grow, prune and reset opacities, each if it is due at `step`."""
         schedule = self.schedule
         if step > schedule.refine_start and step % schedule.refine_every == 0:
-            gradients = sums["grad2d"] / sums["count"].clamp_min(1)
-            sums.clear()
-            self._grow(params, optimizers, gradients)
+            gradients = sums.pop("grad2d") / sums.pop("count").clamp_min(1)
+            self._grow(params, optimizers, sums, gradients)
             pruned = params["opacities"].sigmoid() < self.min_opacity
             if step > schedule.reset_every:
                 pruned |= _sizes(params) > self.max_size
-            ops.remove(params, optimizers, {}, pruned)
+            ops.remove(params, optimizers, sums, pruned)
             torch.cuda.empty_cache()  # no tensor will have the old size again
         if step > 0 and step % schedule.reset_every == 0:
             ops.reset_opa(params, optimizers, {}, value=2 * self.min_opacity)
 
-    def _grow(self, params: Any, optimizers: Any, gradients: Tensor) -> None:
+    def _grow(self, params: Any, optimizers: Any, sums: Sums, gradients: Tensor) -> None:
         room = self.max_gaussians - len(gradients)  # cloning and splitting both add one Gaussian
         grows = strongest(gradients, room) & (gradients > self.min_gradient)
         if self.long_axis:
-            split_long_axis(params, optimizers, {}, grows)
+            split_long_axis(params, optimizers, sums, grows)
             return
         cloned = grows & (_sizes(params) <= self.max_cloned_size)
-        ops.duplicate(params, optimizers, {}, cloned)
+        ops.duplicate(params, optimizers, sums, cloned)
         split = torch.cat([grows & ~cloned, cloned.new_zeros(int(cloned.sum()))])
         if split.any():
-            ops.split(params, optimizers, {}, split)
+            ops.split(params, optimizers, sums, split)
 
 
 def _sizes(params: Any) -> Tensor:

@@ -15,6 +15,7 @@ from gradsurgery_integrations.splatting import Seeds, limit_backdrop
 from gradsurgery_integrations.training.backbones import parts
 from gradsurgery_integrations.training.backbones.camera import Camera
 from gradsurgery_integrations.training.backbones.capped_strategy import CappedStrategy
+from gradsurgery_integrations.training.backbones.contribution import ContributionPruning
 from gradsurgery_integrations.training.backbones.protocol import Rendering, Setup
 from gradsurgery_integrations.training.backbones.size_limit import SizeLimit
 
@@ -49,6 +50,7 @@ class Vanilla:
             long_axis=setup.recipe.long_axis_split,
             max_size=0.1 if setup.recipe.prune_large else math.inf,
         )
+        self._pruning = ContributionPruning(setup.schedule, len(setup.cameras))
         self.statistics: dict[str, Any] = {}
         self._watched: list[dict[str, Any]] = []
         cameras = [*setup.cameras, *setup.held_out]
@@ -111,6 +113,8 @@ class Vanilla:
             limit_backdrop(self.params["means"], self.params["scales"], extent=1.0)
         self._add_watched(self.statistics)
         if step < self.setup.schedule.refine_stop:
+            if self.setup.recipe.prune_unused:
+                self._pruning.after_step(self.params, self.optimizers, self.statistics, step)
             self.strategy.refine(self.params, self.optimizers, self.statistics, step)
         if self._size_limit is not None:
             self._narrow(self._size_limit, step)

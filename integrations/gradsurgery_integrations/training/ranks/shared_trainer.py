@@ -58,7 +58,7 @@ class SharedTrainer(Trainer):
             self.copy_from_rank_0()
 
     def _is_own(self, place: int) -> bool:
-        return place % self.settings.recipe.views_per_step % self._team.size == self._team.rank
+        return place % self.schedule.views_per_step % self._team.size == self._team.rank
 
     def _read_ahead(self, views: list[int]) -> None:
         super()._read_ahead([view for place, view in enumerate(views) if self._is_own(place)])

@@ -4,9 +4,11 @@ from html.parser import HTMLParser
 import pytest
 
 from gradsurgery_integrations.runs.comparison.study import compare
+from gradsurgery_integrations.runs.comparison.variants import parse_variant
 from gradsurgery_integrations.runs.folder import train_to_folder
 from gradsurgery_integrations.runs.report.run_page import run_page
 from gradsurgery_integrations.runs.report.verdict import verdict
+from gradsurgery_integrations.training.settings import Budget
 from tests.integrations.training.tiny_scene import load, short_run, write_scene
 
 AWKWARD = r"<u>$\x$&é"
@@ -43,7 +45,7 @@ def test_the_run_page_is_whole_and_users_text_stays_text(capture):
     assert all(link.startswith("data:image/") for link in page.links)
     sections = ["Renders", "Scores", "Files to use", "Diagnostics", "Settings"]
     assert sorted(sections, key=page.text.index) == sections
-    assert "How they are drawnevenly from the regimes--pairing" in page.text
+    assert "How they are drawnat random--pairing" in page.text
     assert not re.search(r"\b([0-9a-f]{12}|None|True|False)\b", page.text)
 
 
@@ -53,11 +55,11 @@ def test_the_run_page_is_whole_and_users_text_stays_text(capture):
         ("vanilla", "one view per step, so no rule ran"),
         ("two_view", "plain sum of their gradients, without surgery"),
         ("crossgrad", r"rule symmetric\. .*only where they conflict, as \d+%"),
-        ("default", r"rule gradnorm\. .* times as much"),
+        ("default:views_per_step=2", r"rule gradnorm\. .* times as much"),
     ],
 )
 def test_the_verdict_fits_the_rule_that_ran(capture, recipe, expected):
-    run = short_run(capture, recipe, renders=4, diagnose=True)
+    run = short_run(capture, parse_variant(recipe, Budget()).recipe, renders=4, diagnose=True)
     metrics = run.finish()
     text = verdict(run.trainer.optimizer.rule, metrics)
     assert re.search(expected, text)
