@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Callable, Dict
@@ -16,7 +17,7 @@ from gradsurgery_integrations.cameras.geometry.arrays import Floats
 from gradsurgery_integrations.splatting.exposure.table import Exposure
 
 Render = Callable[..., Dict[str, Any]]
-_FILE = "exposure.pt"
+_FILE = "photo_exposure.json"  # not a pickle, which torch 1.12 cannot load without running code
 _KEY = "gradsurgery_exposure"
 
 
@@ -38,9 +39,7 @@ def with_saved_exposure(render: Render, model_path: str | Path, iteration: int =
         raise FileNotFoundError(f"{model_path} holds no saved model{wanted} under point_cloud")
     if not (chosen[-1] / _FILE).exists():
         return render
-    state = torch.load(chosen[-1] / _FILE, map_location="cpu")
-    exposure = CameraExposure(state["poses"].numpy())
-    exposure.load_state_dict(state)
+    exposure = CameraExposure.read(chosen[-1] / _FILE)
 
     def exposed(camera: Any, *arguments: Any, **options: Any) -> dict[str, Any]:
         rendered = render(camera, *arguments, **options)
@@ -58,7 +57,7 @@ def saving_exposure(scene: Any, exposure: CameraExposure | None) -> Callable[...
         file = Path(scene.model_path, "point_cloud", f"iteration_{iteration}", _FILE)
         if exposure is not None:
             file.parent.mkdir(parents=True, exist_ok=True)
-            torch.save(exposure.state_dict(), file)
+            exposure.write(file)
         elif file.exists():
             file.unlink()
 
@@ -104,11 +103,20 @@ class CameraExposure:
             self._exposure.load_state_dict(optimizer.param_groups[0][_KEY])
         self._optimizer = optimizer
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"poses": torch.tensor(self._poses), "exposure": self._exposure.state_dict()}
+    def write(self, file: Path) -> None:
+        state = self._exposure.state_dict()
+        state.update(table=state["table"].tolist(), poses=self._poses.tolist())
+        file.write_text(json.dumps(state), encoding="utf-8")
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._exposure.load_state_dict(state["exposure"])
+    @classmethod
+    def read(cls, file: Path) -> CameraExposure:
+        try:
+            state = json.loads(file.read_bytes())
+            found = cls(np.array(state["poses"]))
+            found._exposure.load_state_dict({**state, "table": torch.tensor(state["table"])})
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{file} is damaged or of another version: {error}") from error
+        return found
 
     def _row_of(self, camera: Any) -> int | None:
         if id(camera) in self._rows:
