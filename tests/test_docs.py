@@ -39,7 +39,6 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "_RULES", dict(registry._RULES))
 
 
-@pytest.mark.xfail(reason="the recipe, the study and the how-to are still to be shortened")
 def test_the_manual_has_at_most_12000_words():
     words = {str(page.relative_to(ROOT)): len(text_of(page).split()) for page in PAGES}
     assert sum(words.values()) <= 12_000, words

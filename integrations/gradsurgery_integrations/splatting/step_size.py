@@ -61,6 +61,8 @@ def short_run_boost(name: str, step: int, *, steps: int, views: int) -> float:
 
     The rates of 3DGS suit a full run: 30,000 steps, or 10·views² for a scene with under 55
     training `views`. A shorter run gets a power of √(full / steps), a longer one 1.
+    That root is at most 4. Its power is 1.5 for scales and rotations, 1.25 for higher harmonics,
+    1 for the base colour and 0.5 for the rest, rising from 0.5 to 2 over the run for positions.
     Use it with `late_decay`, and not with the `lr` part of `scale_to_batch`: counting steps
     already allows for the batch.
     """

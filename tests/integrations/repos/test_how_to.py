@@ -179,6 +179,10 @@ def test_bad_arguments_are_named(scene, tmp_path):
         InriaDropIn(*ready, options(iterations=0))
     with pytest.raises(FileNotFoundError, match="no saved model"):
         with_saved_exposure(render, tmp_path)
+    (tmp_path / "point_cloud/iteration_1").mkdir(parents=True)
+    (tmp_path / "point_cloud/iteration_1/photo_exposure.json").write_text('{"version": 1, "tab')
+    with pytest.raises(ValueError, match=r"photo_exposure\.json is damaged"):
+        with_saved_exposure(render, tmp_path)
     dropin = GsplatDropIn({"all": ready[0].gaussians.optimizer}, scene.cameras, 10)
     with pytest.raises(ValueError, match="expected 1 x H x W x 3"):
         dropin.fitted(torch.ones(4, 4, 3), torch.ones(4, 4, 3), 0)

@@ -24,6 +24,15 @@ class Exposure:
     no change, so the model itself keeps a typical photo's look. Images are in 0..1, as H x W x 3
     or 3 x H x W, with or without a leading axis of one.
 
+    After the first 2% of the run, each draw of a photo refines its correction by one robust
+    least-squares step on block means. Masked, transparent and burnt-out pixels do not bias it.
+    Any other camera gets a Gaussian-process estimate from the 16 nearest training cameras, by
+    position and direction. How much it borrows depends on how well the training photos predict one
+    another, so little is borrowed where exposure is unrelated to pose.
+
+    Vignetting, tone curves and moving shadows are not modelled, and the brightness of a whole
+    regime is only weakly determined. Each process keeps its own table.
+
     Args:
         cameras: The training cameras: camera-to-world matrices, or anything that `poses_of` takes.
     """
