@@ -32,9 +32,10 @@ def starting_from(file: SplatFile, path: Path, capture: Capture, settings: Setti
             "%s was trained on %d of the %d views scored now, which will score too high.",
             path, seen, len(capture.scored),
         )  # fmt: skip
-    return replace(
-        settings, budget=budget, start=Start(str(path), checksum, file.in_frame_of(capture))
-    )
+    metrics = stored_metrics(path.parent)
+    same = metrics is not None and metrics["settings"].get("scene") == capture.identity()["scene"]
+    start = Start(str(path), checksum, file.in_frame_of(capture), same)
+    return replace(settings, budget=budget, start=start)
 
 
 def _seen_before(path: Path, capture: Capture) -> int:

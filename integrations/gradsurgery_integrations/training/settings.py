@@ -73,6 +73,7 @@ class Start:
     name: str
     fingerprint: str
     splats: "Mapping[str, Tensor]"  # as `Backbone.export` gives them
+    same_scene: bool = False  # whether they were trained on this run's cameras and points
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ _GROWTH = 4  # room for each new Gaussian to densify into
 _MOST_REPLACED = 0.25  # of the cap
 
 
-def adopt(model: Backbone, splats: Mapping[str, Tensor]) -> None:
+def adopt(model: Backbone, splats: Mapping[str, Tensor], *, same_scene: bool = False) -> None:
     """Put `splats` in place of a new model's Gaussians, but for those on ground that they lack.
 
     Such ground comes with new photos. At the cap, the faintest of `splats` make room for it.
@@ -29,6 +29,8 @@ def adopt(model: Backbone, splats: Mapping[str, Tensor]) -> None:
     seeds["shN"] = given["shN"].new_zeros(model.gaussians, *given["shN"].shape[1:])
     gaps = parts.nearest_distances(seeds["means"], given["means"])
     gaps /= parts.neighbour_distances(seeds["means"])
+    if same_scene:  # a point without a Gaussian lost it to pruning
+        gaps[: len(setup.points)] = 0
     room = max(setup.max_gaussians - len(given["means"]), int(_MOST_REPLACED * setup.max_gaussians))
     added = parts.strongest(gaps, room) & (gaps > _UNCOVERED)
     freed = min(_GROWTH * int(added.sum()), room)

@@ -67,7 +67,7 @@ class Trainer:
         with self.randomness.active():
             self.backbone = build_backbone(settings.budget.backbone, self._setup())
         if settings.start is not None:
-            adopt(self.backbone, settings.start.splats)
+            adopt(self.backbone, settings.start.splats, same_scene=settings.start.same_scene)
         if recipe.short_memory:
             for optimizer in self.backbone.optimizers.values():
                 optimizer.param_groups[0]["betas"] = _SHORT_MEMORY
