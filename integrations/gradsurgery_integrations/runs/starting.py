@@ -11,6 +11,7 @@ from gradsurgery_integrations.runs.results import stored_metrics
 from gradsurgery_integrations.runs.splat_reading import SplatFile
 from gradsurgery_integrations.scenes.fingerprints import fingerprint
 from gradsurgery_integrations.training.capture import Capture
+from gradsurgery_integrations.training.evaluation import Metrics
 from gradsurgery_integrations.training.settings import Settings, Start
 
 _warn = logging.getLogger(__name__).warning
@@ -27,23 +28,20 @@ def starting_from(file: SplatFile, path: Path, capture: Capture, settings: Setti
         budget = replace(budget, max_gaussians=count)
     checksum = fingerprint(*(values.numpy() for values in file.splats.values()))
     file = aligned(file, path, capture)
-    if seen := _seen_before(path, capture):
+    metrics = stored_metrics(path.parent)
+    if metrics is not None and (seen := _seen_before(path, metrics, capture)):
         _warn(
             "%s was trained on %d of the %d views scored now, which will score too high.",
             path, seen, len(capture.scored),
         )  # fmt: skip
-    metrics = stored_metrics(path.parent)
     same = metrics is not None and metrics["settings"].get("scene") == capture.identity()["scene"]
     start = Start(str(path), checksum, file.in_frame_of(capture), same)
     return replace(settings, budget=budget, start=start)
 
 
-def _seen_before(path: Path, capture: Capture) -> int:
+def _seen_before(path: Path, metrics: Metrics, capture: Capture) -> int:
     """How many scored views the earlier run trained on: more photos shift every 8th."""
-    metrics, views = stored_metrics(path.parent), capture.scene.views
-    if metrics is None:
-        return 0
-    earlier = earlier_poses(path, capture)
+    earlier, views = earlier_poses(path, capture), capture.scene.views
     unseen = {view["name"] for view in metrics["views"]}
     if metrics["settings"].get("validation"):
         unseen |= {view.name for view in views if view.is_test}
