@@ -36,7 +36,9 @@ def starting_from(file: SplatFile, path: Path, capture: Capture, settings: Setti
         )  # fmt: skip
     same = metrics is not None and metrics["settings"].get("scene") == capture.identity()["scene"]
     start = Start(str(path), checksum, file.in_frame_of(capture), same)
-    return replace(settings, budget=budget, start=start)
+    # Other photos may not show all of the model, and what they miss would count as unused.
+    recipe = settings.recipe if same else replace(settings.recipe, prune_unused=False)
+    return replace(settings, recipe=recipe, budget=budget, start=start)
 
 
 def _seen_before(path: Path, metrics: Metrics, capture: Capture) -> int:

@@ -194,6 +194,8 @@ def test_a_start_keeps_its_gaussians_and_gains_those_of_new_ground(
     monkeypatch.setattr("gradsurgery_integrations.training.settings.DEFAULT_CAPS", {"cpu": 100})
     assert train(scene, tmp_path / "same", *flags) == 0
     assert metrics_in(tmp_path / "same")["gaussians"] == trained
+    pruning = [metrics_in(tmp_path / out)["settings"]["prune_unused"] for out in ("more", "same")]
+    assert pruning == [False, True]
 
 
 def test_a_start_follows_its_photos_into_new_coordinates(run, tmp_path, caplog):
