@@ -143,7 +143,7 @@ def _promote_replacement(out: Path) -> None:
 def _train_with_checkpoints(
     run: Run, path: Path, on_step: Callable[[int], object], log: Callable[[Metrics], None]
 ) -> None:
-    due = time.monotonic() + CHECKPOINT_SECONDS
+    due, took = time.monotonic() + CHECKPOINT_SECONDS, 0.0
 
     def pause() -> bool:
         on_step(run.trainer.renders)
@@ -161,8 +161,10 @@ def _train_with_checkpoints(
                 if stopping:
                     raise KeyboardInterrupt(f"saved {path}; add --resume to continue")
                 # Millions of Gaussians take a while to save: keep that to 5% of the time.
+                # It takes two slow saves, or a disk that stalled once would leave hours unsaved.
                 now = time.monotonic()
-                due = now + max(CHECKPOINT_SECONDS, 20 * (now - started))
+                took_before, took = took, now - started
+                due = now + max(CHECKPOINT_SECONDS, 20 * min(took_before, took))
 
 
 @contextmanager

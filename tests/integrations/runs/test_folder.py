@@ -1,6 +1,8 @@
 import json
 import signal
 from dataclasses import replace
+from itertools import chain, repeat
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -67,15 +69,36 @@ class Once:
             self.action()
 
 
-def test_a_crash_resumes_from_the_periodic_checkpoint(capture, tmp_path, monkeypatch):
-    monkeypatch.setattr(folder, "CHECKPOINT_SECONDS", 0.0)
+@pytest.mark.parametrize(
+    ("save_seconds", "saved_at"),
+    [
+        pytest.param([0], [6, 12, 18, 24], id="every minute"),
+        pytest.param([600, 0], [6, 12, 18, 24], id="one stall"),
+        pytest.param([5], [6, 12, 22], id="slow disk"),
+    ],
+)
+def test_a_crash_resumes_from_the_periodic_checkpoint(
+    capture, tmp_path, monkeypatch, save_seconds, saved_at
+):
     unbroken, broken, resumed = (short_run(capture) for _ in range(3))
     unbroken.finish()
-    with pytest.raises(ZeroDivisionError):
+    saves, delays, waited = [], chain(save_seconds, repeat(save_seconds[-1])), []
+
+    def save(run, path):
+        save_checkpoint(run, path)
+        if run.trainer.renders:
+            saves.append(run.trainer.renders)
+            waited.append(next(delays))
+
+    clock = SimpleNamespace(monotonic=lambda: 10 * broken.trainer.renders + sum(waited))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(folder, "time", clock)
+        patch.setattr(folder, "save_checkpoint", save)
         folder.train_to_folder(broken, tmp_path, on_step=Once(30, lambda: 1 / 0))
+    assert saves == saved_at
     seen = []
     folder.train_to_folder(resumed, tmp_path, existing="resume", on_step=seen.append)
-    assert seen[0] > 2
+    assert seen[0] == saved_at[-1] + 1
     assert_same_model(resumed, unbroken)
 
 
