@@ -20,16 +20,28 @@ def wall(size=100, top=0.0, views=1):
     return points, torch.eye(4).repeat(views, 1, 1), intrinsics.repeat(views, 1, 1), [image] * views
 
 
-@both
-def test_seeds_cover_the_bare_half_in_its_colour(seed_with, device):
+@pytest.mark.parametrize(("seed_with", "lowest"), [(backdrop, 0.6), (fill_gaps, 0)])
+def test_seeds_cover_the_bare_half_in_its_colour(seed_with, lowest, device):
     *geometry, images = wall()
     seeds = seed_with(*(tensor.to(device) for tensor in geometry), iter(images))
     slopes = (seeds.points[:, :2] / seeds.points[:, 2:]).cpu()
-    assert slopes[:, 1].max() < 0
+    assert slopes[:, 1].max() < lowest
     probes = torch.cartesian_prod(torch.linspace(-0.4, 0.4, 9), torch.linspace(-0.4, -0.15, 5))
     reach = (seeds.sizes / seeds.points[:, 2]).cpu()
     assert (torch.cdist(probes, slopes) / reach).amin(dim=1).max() < 1.5
     torch.testing.assert_close(seeds.colors.cpu(), BLUE.expand(len(slopes), 3))
+
+
+def test_the_backdrop_goes_on_past_the_photo_in_the_colour_of_its_edge():
+    *geometry, (image,) = wall()
+    red = torch.tensor([0.9, 0.1, 0.1])
+    image[:, 50:] = red
+    seeds = backdrop(*geometry, [image])
+    turns = torch.atan2(seeds.points[:, 0], seeds.points[:, 2])  # the photo ends at 0.46
+    assert 0.75 < turns.max() < 1
+    assert -1 < turns.min() < -0.75
+    assert (seeds.colors[turns > 0.6] - red).abs().max() < 0.05
+    assert (seeds.colors[turns < -0.6] - BLUE).abs().max() < 0.05
 
 
 def test_the_backdrop_is_far_behind_and_patches_are_on_the_wall():
@@ -54,7 +66,9 @@ def test_a_photo_full_of_points_needs_no_seeds(seed_with):
 def test_pixels_that_are_left_out_get_no_seeds(seed_with):
     *geometry, (image,) = wall()
     kept = (torch.arange(100) >= 50).expand(100, 100)
-    assert seed_with(*geometry, [torch.dstack([image, kept])]).points[:, 0].min() >= 0
+    points = seed_with(*geometry, [torch.dstack([image, kept])]).points
+    slopes = points[:, :2] / points[:, 2:]
+    assert slopes[slopes.abs().amax(dim=1) < 0.5, 0].min() >= 0
 
 
 @both

@@ -23,14 +23,19 @@ _OVERLAP = 0.7  # standard deviations per spacing: enough to close the shell
 _OPACITY = 0.9
 _MAX_WIDTH = 0.2  # radians
 _MIN_GAP = 0.05  # radians to the nearest point
+_MARGIN = 0.4  # radians. A closed shell scores the same, and would hide the model from outside
+_BLEND = 20  # per unit of cosine: the margin takes the colours within about 0.3 radians
 
 
 def backdrop(points: Tensor, viewmats: Tensor, Ks: Tensor, images: Iterable[Tensor]) -> Seeds:
     """Up to 1,000 Gaussians on a far sphere, where some photo has no sparse point nearby.
 
     Without them, training paints the sky by stretching Gaussians of the roofs, which then hang
-    in front of other views. `viewmats` and `Ks` are as for `gsplat.rasterization`. Each image is
-    H x W x 3 in 0..1; a fourth channel below 1 marks pixels to leave out.
+    in front of other views. They reach 0.4 radians further, in the nearest colours, because a new
+    view looks past the edges of the photos and would find black there.
+
+    `viewmats` and `Ks` are as for `gsplat.rasterization`. Each image is H x W x 3 in 0..1; a
+    fourth channel below 1 marks pixels to leave out.
     """
     points = sampled_points(points)
     check_cameras(viewmats, Ks)
@@ -40,18 +45,26 @@ def backdrop(points: Tensor, viewmats: Tensor, Ks: Tensor, images: Iterable[Tens
     radius = _DISTANCE * max(
         float((cloud - centre).norm(dim=1).quantile(0.95)) for cloud in (points, positions)
     )
-    shell = centre + radius * _even_directions(_DIRECTIONS).to(points)
+    directions = _even_directions(_DIRECTIONS).to(points)
+    shell = centre + radius * directions
     sums = shell.new_zeros(len(shell), 4)
+    left_out = shell.new_zeros(len(shell), dtype=torch.bool)
     for view, image in enumerate(checked_images(images, viewmats)):
         seen, pixels, _ = in_image(shell, viewmats[view], Ks[view], image)
         colors = image[pixels[:, 1].long(), pixels[:, 0].long()]
         cosines = normalize(shell[seen] - positions[view]) @ normalize(points - positions[view]).T
-        bare = (cosines.amax(dim=1) < math.cos(_MIN_GAP)) & (colors[:, 3:] >= 1).all(dim=1)
+        shown = (colors[:, 3:] >= 1).all(dim=1)
+        bare = shown & (cosines.amax(dim=1) < math.cos(_MIN_GAP))
+        left_out[seen[~shown]] = True
         sums[seen[bare]] += pad(colors[bare, :3], (0, 1), value=1.0)
-    kept = sums[:, 3] > 0
+    kept, colors = sums[:, 3] > 0, sums[:, :3] / sums[:, 3:].clamp_min(1)
+    cosines = directions @ directions[kept].T
+    margin = (cosines > math.cos(_MARGIN)).any(dim=1) & ~kept & ~left_out
+    colors[margin] = (_BLEND * cosines[margin]).softmax(dim=1) @ colors[kept]
+    kept |= margin
     size = _OVERLAP * radius * math.sqrt(4 * math.pi / _DIRECTIONS)
     ones = shell.new_ones(int(kept.sum()))
-    return Seeds(shell[kept], sums[kept, :3] / sums[kept, 3:], size * ones, _OPACITY * ones)
+    return Seeds(shell[kept], colors[kept], size * ones, _OPACITY * ones)
 
 
 @torch.no_grad()
