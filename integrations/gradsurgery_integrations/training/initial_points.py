@@ -39,10 +39,9 @@ def extra_seeds(capture: Capture, recipe: Recipe, cap: int) -> tuple[Seeds, ...]
         return ()
     room, found = cap // 4, []
     if recipe.backdrop:
-        shell = backdrop(*_sparse_model(capture, _BACKDROP_FROM_VIEWS))
-        if len(shell.points) <= room:  # a shell with holes would be of no use
-            found.append(shell)
-            room -= len(shell.points)
+        shell = backdrop(*_sparse_model(capture, _BACKDROP_FROM_VIEWS), room=room)
+        found.append(shell)
+        room -= len(shell.points)
     if recipe.fill_gaps:
         patches = fill_gaps(*_sparse_model(capture, _GUESS_FROM_VIEWS))
         found.append(Seeds(*(part[_spread(len(part), room)] for part in patches)))

@@ -44,6 +44,19 @@ def test_the_backdrop_goes_on_past_the_photo_in_the_colour_of_its_edge():
     assert (seeds.colors[turns < -0.6] - BLUE).abs().max() < 0.05
 
 
+def test_the_backdrops_margin_gives_way_first():
+    def in_the_sky(seeds):
+        x, y = (seeds.points[:, :2] / seeds.points[:, 2:]).T
+        return int(((x.abs() < 0.5) & (y > -0.5) & (y < -0.06)).sum())
+
+    whole = backdrop(*wall())
+    room = len(whole.points) // 2
+    narrow = backdrop(*wall(), room=room)
+    assert len(narrow.points) == room
+    assert in_the_sky(narrow) == in_the_sky(whole) > 10
+    assert len(backdrop(*wall(), room=10).points) == 0
+
+
 def test_the_backdrop_is_far_behind_and_patches_are_on_the_wall():
     assert backdrop(*wall()).points.norm(dim=1).min() > 20
     assert fill_gaps(*wall()).points[:, 2].unique().tolist() == [5]

@@ -29,7 +29,7 @@ def fill_gaps(points: Tensor, viewmats: Tensor, Ks: Tensor, images: Iterable[Ten
     """A Gaussian for each plain patch of a photo that has no point, at its neighbours' depth.
 
     Textured patches are left alone: there, a wrong depth would show in every other view.
-    The arguments are those of `backdrop`.
+    The arguments are the first four of `backdrop`.
     """
     points = sampled_points(points)
     check_cameras(viewmats, Ks)

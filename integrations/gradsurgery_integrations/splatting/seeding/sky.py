@@ -27,12 +27,15 @@ _MARGIN = 0.4  # radians. A closed shell scores the same, and would hide the mod
 _BLEND = 20  # per unit of cosine: the margin takes the colours within about 0.3 radians
 
 
-def backdrop(points: Tensor, viewmats: Tensor, Ks: Tensor, images: Iterable[Tensor]) -> Seeds:
+def backdrop(
+    points: Tensor, viewmats: Tensor, Ks: Tensor, images: Iterable[Tensor], room: int = _DIRECTIONS
+) -> Seeds:
     """Up to 1,000 Gaussians on a far sphere, where some photo has no sparse point nearby.
 
     Without them, training paints the sky by stretching Gaussians of the roofs, which then hang
     in front of other views. They reach 0.4 radians further, in the nearest colours, because a new
-    view looks past the edges of the photos and would find black there.
+    view looks past the edges of the photos and would find black there. That margin narrows to fit
+    `room` Gaussians. If the rest does not fit either, there are none: holes would defeat it.
 
     `viewmats` and `Ks` are as for `gsplat.rasterization`. Each image is H x W x 3 in 0..1; a
     fourth channel below 1 marks pixels to leave out.
@@ -58,10 +61,15 @@ def backdrop(points: Tensor, viewmats: Tensor, Ks: Tensor, images: Iterable[Tens
         left_out[seen[~shown]] = True
         sums[seen[bare]] += pad(colors[bare, :3], (0, 1), value=1.0)
     kept, colors = sums[:, 3] > 0, sums[:, :3] / sums[:, 3:].clamp_min(1)
-    cosines = directions @ directions[kept].T
-    margin = (cosines > math.cos(_MARGIN)).any(dim=1) & ~kept & ~left_out
-    colors[margin] = (_BLEND * cosines[margin]).softmax(dim=1) @ colors[kept]
-    kept |= margin
+    spare = room - int(kept.sum())
+    if spare < 0:
+        kept.fill_(False)
+    elif kept.any():
+        cosines = directions @ directions[kept].T
+        closest = cosines.amax(dim=1).masked_fill(kept | left_out, -1).topk(min(spare, len(kept)))
+        margin = closest.indices[closest.values > math.cos(_MARGIN)]
+        colors[margin] = (_BLEND * cosines[margin]).softmax(dim=1) @ colors[kept]
+        kept[margin] = True
     size = _OVERLAP * radius * math.sqrt(4 * math.pi / _DIRECTIONS)
     ones = shell.new_ones(int(kept.sum()))
     return Seeds(shell[kept], colors[kept], size * ones, _OPACITY * ones)
