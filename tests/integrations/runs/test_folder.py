@@ -91,9 +91,9 @@ def test_a_crash_resumes_from_the_periodic_checkpoint(
             waited.append(next(delays))
 
     clock = SimpleNamespace(monotonic=lambda: 10 * broken.trainer.renders + sum(waited))
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(folder, "time", clock)
-        patch.setattr(folder, "save_checkpoint", save)
+    monkeypatch.setattr(folder, "time", clock)
+    monkeypatch.setattr(folder, "save_checkpoint", save)
+    with pytest.raises(ZeroDivisionError):
         folder.train_to_folder(broken, tmp_path, on_step=Once(30, lambda: 1 / 0))
     assert saves == saved_at
     seen = []
