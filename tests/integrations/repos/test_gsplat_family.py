@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from gradsurgery import ReconciledOptimizer, available_rules, reconcile
 from gradsurgery_integrations.cameras import AltitudeBalancedSampler
-from gradsurgery_integrations.splatting import multi_view, view_batches
+from gradsurgery_integrations.splatting import GsplatDropIn, multi_view, view_batches
 from tests.integrations.repos.small_trainers import initial_values, loss_of
 from tests.integrations.repos.toy_scene import FOCAL, HEIGHT, WIDTH, splat
 
@@ -180,3 +180,15 @@ def test_loaders_that_do_not_fit_are_refused():
         view_batches(DataLoader(VIEWS, batch_size=2), sampler)
     with pytest.raises(ValueError, match="4 views but the sampler has 5"):
         view_batches(DataLoader(VIEWS[:4]), sampler)
+
+
+@pytest.mark.parametrize(
+    ("steps", "span"),
+    [(5, (0, 2)), (1000, (99, 549)), (7000, (500, 3750)), (30_000, (500, 15_000))],
+)
+def test_the_drop_in_fits_refinement_into_the_run(scene, steps, span):
+    stock = pytest.importorskip("gsplat").DefaultStrategy()
+    poses = torch.eye(4).repeat(2, 1, 1)
+    ours = GsplatDropIn(make_params(scene)[1], poses, steps).strategy(stock)
+    assert (ours.refine_start_iter, ours.refine_stop_iter) == span
+    assert (stock.refine_start_iter, stock.refine_stop_iter) == (500, 15_000)

@@ -206,7 +206,7 @@ def test_gsplats_trains_and_its_checkpoint_scores_the_same(scene, recipe, adam):
     checkpoint = runner.train()
     assert len(runner.splats["means"]) > len(scene.points)
     assert runner.optimizers["means"].param_groups[0]["lr"] == pytest.approx(0.01 * 0.9**40)
-    assert cfg.strategy.refine_stop_iter == {"default": 22, "crossgrad": 15_000}[recipe]
+    assert cfg.strategy.refine_stop_iter == {"default": 21, "crossgrad": 15_000}[recipe]
     assert runner.eval() < 0.75 * before
     assert trainer.evaluate(trainer.Runner(scene, cfg), [checkpoint]) == (39, runner.eval())
 

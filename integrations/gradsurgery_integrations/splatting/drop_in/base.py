@@ -63,6 +63,10 @@ class OneViewSteps:
     def progress(self) -> float:
         return min(self._step / self._steps, 1.0)
 
+    def densify_from(self, start: int) -> int:
+        """The stock warm-up of 500 steps would take most of a short run's time to densify."""
+        return min(start, max(self._steps // 10 - 1, 0))
+
     def densify_until(self, start: int, end: int) -> int:
         """Gaussians that are split while the rates fall do not settle, so short runs stop early."""
         return end if end < self._steps else min(end, (start + self._steps) // 2)

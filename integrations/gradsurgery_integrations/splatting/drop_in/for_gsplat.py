@@ -78,10 +78,12 @@ class GsplatDropIn:
     def strategy(self, strategy: Any) -> MultiViewStrategy:
         """A `multi_view` copy of the trainer's strategy, to use in its place.
 
-        If its refinement would last to the end of the run, the default recipe stops it half-way.
+        The default recipe starts its refinement after at most a tenth of the run. If that would
+        last to the end, it stops it half-way.
         """
         copied = multi_view(strategy)
         if self.surgery is None:
+            copied.refine_start_iter = self._steps.densify_from(copied.refine_start_iter)
             span = copied.refine_start_iter, copied.refine_stop_iter
             copied.refine_stop_iter = self._steps.densify_until(*span)
         return copied
